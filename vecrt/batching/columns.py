@@ -1,0 +1,130 @@
+"""Messages of values that have no fixed size, laid out as columns.
+
+A message is its array bytes, then a header that describes them, then the header's length. Values come
+back as they were sent, down to their types and dtypes, because `SyncVectorEnv` does not cast ragged
+leaves either. Only a type that no Gymnasium space produces is pickled.
+"""
+
+import marshal
+from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise, repeat
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import GraphInstance
+
+from vecrt.batching import pickling
+
+Column = tuple[Any, ...]
+
+_PLAIN, _ARRAYS, _SCALARS, _GRAPHS, _TUPLES, _LISTS, _DICTS, _MIXED, _PICKLED = range(9)
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_ALIGNMENT = 16
+
+
+class Encoder:
+    """Builds one message. It refers to the arrays it is given, so send it before they change."""
+
+    def __init__(self) -> None:
+        self._parts: list[Any] = []
+        self._size = 0
+
+    def finish(self, header: Any) -> list[Any]:
+        """Return the message as buffers. `header` holds columns, in built-in containers and scalars."""
+        text = marshal.dumps(header)
+        return [*self._parts, text + len(text).to_bytes(8, "little")]
+
+    def pickled(self, values: Sequence[Any]) -> Column:
+        return _PICKLED, pickling.dumps(list(values))
+
+    def column(self, values: Sequence[Any]) -> Column:
+        """Add `values` to the message, and return their description for the header."""
+        kinds = set(map(type, values))
+        if kinds <= _PLAIN_TYPES:
+            return _PLAIN, list(values)
+        if len(kinds) > 1:
+            return self._mixed(values, list(map(type, values)))
+        kind = kinds.pop()
+        if kind is np.ndarray:
+            return self._arrays(values)
+        if kind is GraphInstance:
+            return _GRAPHS, [self.column(field) for field in zip(*values)]
+        if kind is tuple or kind is list:
+            items = self.column(list(chain.from_iterable(values)))
+            return _TUPLES if kind is tuple else _LISTS, list(map(len, values)), items
+        if kind is dict:
+            return self._dicts(values)
+        if issubclass(kind, np.generic) and np.dtype(kind).kind in "biufc":
+            return _SCALARS, self._arrays([np.array(values, kind)])
+        return self.pickled(values)
+
+    def _arrays(self, values: Sequence[np.ndarray]) -> Column:
+        forms = [(value.dtype, value.ndim, value.shape[1:]) for value in values]
+        if forms.count(forms[0]) != len(forms):
+            return self._mixed(values, forms)
+        dtype, ndim, tail = forms[0]
+        if dtype.kind not in "biufc":
+            return self.pickled(values)
+        start = self._size
+        self._parts += map(np.ascontiguousarray, values)
+        self._size += sum([value.nbytes for value in values])
+        if padding := -self._size % _ALIGNMENT:
+            self._parts.append(bytes(padding))
+            self._size += padding
+        lengths = list(map(len, values)) if ndim else len(values)
+        return _ARRAYS, dtype.str, tail, lengths, start
+
+    def _dicts(self, values: Sequence[dict[Any, Any]]) -> Column:
+        keys = list(map(tuple, values))
+        if keys.count(keys[0]) != len(keys):
+            return self._mixed(values, keys)
+        fields = [self.column([value[key] for value in values]) for key in keys[0]]
+        return _DICTS, len(values), self.column(keys[0]), fields
+
+    def _mixed(self, values: Sequence[Any], forms: Sequence[Any]) -> Column:
+        numbers = {form: number for number, form in enumerate(dict.fromkeys(forms))}
+        tags = [numbers[form] for form in forms]
+        groups: list[list[Any]] = [[] for _ in numbers]
+        for tag, value in zip(tags, values):
+            groups[tag].append(value)
+        return _MIXED, tags, [self.column(group) for group in groups]
+
+
+def read_header(message: Any) -> Any:
+    size = int.from_bytes(message[-8:], "little")
+    return marshal.loads(message[-8 - size : -8])
+
+
+def decode(column: Column, message: Any, copy: bool = True) -> list[Any]:
+    """Return a column's values. Without `copy`, its arrays are views of `message`."""
+    kind = column[0]
+    if kind == _ARRAYS:
+        _, dtype, tail, lengths, start = column
+        scalars = isinstance(lengths, int)
+        block = np.ndarray((lengths if scalars else sum(lengths), *tail), dtype, message, start)
+        if copy:
+            block = block.copy()
+        return [block[index, ...] for index in range(lengths)] if scalars else _cut(block, lengths)
+    if kind == _GRAPHS:
+        fields = [decode(field, message, copy) for field in column[1]]
+        # Three times as fast as the named tuple's own constructor.
+        return list(map(tuple.__new__, repeat(GraphInstance), zip(*fields)))
+    if kind == _PLAIN:
+        return column[1]
+    if kind == _SCALARS:
+        return list(decode(column[1], message, False)[0])
+    if kind == _TUPLES or kind == _LISTS:
+        lists = _cut(decode(column[2], message, copy), column[1])
+        return lists if kind == _LISTS else list(map(tuple, lists))
+    if kind == _DICTS:
+        keys = decode(column[2], message)
+        fields = [decode(field, message, copy) for field in column[3]]
+        return [dict(zip(keys, row)) for row in (zip(*fields) if keys else repeat((), column[1]))]
+    if kind == _MIXED:
+        groups = [iter(decode(group, message, copy)) for group in column[2]]
+        return [next(groups[tag]) for tag in column[1]]
+    return pickling.loads(column[1])
+
+
+def _cut(items: Any, lengths: list[int]) -> list[Any]:
+    return [items[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]

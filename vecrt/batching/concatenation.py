@@ -1,0 +1,86 @@
+"""Making, taking apart and joining batches in the caller's own memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import utils
+
+from vecrt.batching.graphs import GraphBatch
+from vecrt.batching.layout import Layout
+from vecrt.batching.ragged import codec_for
+
+
+def create_empty_array(space: spaces.Space[Any], n: int | None = 1, fn: Callable[..., Any] = np.zeros) -> Any:
+    """Return a batch of `n` placeholders for `space`, or one unbatched sample if `n` is None.
+
+    Array leaves are made by `fn(shape, dtype=dtype)`. The others get Gymnasium's placeholders.
+    """
+    if n is not None and n < 0:
+        raise ValueError(f"n must be None or at least 0, got {n}")
+    layout = Layout(space, "space")
+    rows = () if n is None else (n,)
+    fixed = [fn((*rows, *leaf.shape), dtype=leaf.dtype) for leaf in layout.fixed]
+    ragged: list[Any] = [
+        utils.create_empty_array(leaf.space, 1 if n is None else n, fn) for leaf in layout.ragged
+    ]
+    if n is None:
+        ragged = [None if batch is None else batch[0] for batch in ragged]
+    return layout.build(layout.interleave(fixed, ragged))
+
+
+def concatenate(space: spaces.Space[Any], items: Iterable[Any], out: Any = None) -> Any:
+    """Batch samples of `space`, into the arrays of `out` if it is given.
+
+    Values are cast to the space. One that does not fit raises an error that names its item and path.
+    """
+    return stack(Layout(space, "item"), list(items), out)
+
+
+def stack(layout: Layout, items: Sequence[Any], out: Any = None, packed: bool = False) -> Any:
+    """`concatenate` on a layout that is already compiled."""
+    if out is None:
+        arrays = [np.empty((len(items), *leaf.shape), leaf.dtype) for leaf in layout.fixed]
+    else:
+        given = dict(zip(layout.leaves, layout.split(out)))
+        arrays = [given[leaf] for leaf in layout.fixed]
+        for leaf, array in zip(layout.fixed, arrays):
+            shape = (len(items), *leaf.shape)
+            if not isinstance(array, np.ndarray) or array.shape != shape or array.dtype != leaf.dtype:
+                raise ValueError(f"out for {leaf.name}: expected a {leaf.dtype} array of shape {shape}")
+    cells: list[list[list[Any]]] = [[[None] for _ in layout.ragged] for _ in items]
+    for index, item in enumerate(items):
+        try:
+            layout.write(layout.row(arrays, index, cells[index]), item)
+        except (KeyError, TypeError, ValueError) as error:
+            raise type(error)(f"{error.args[0]} (item {index})") from None
+    ragged = []
+    for position, leaf in enumerate(layout.ragged):
+        codec = codec_for(leaf, packed)
+        ragged.append(codec.batch([row[position][0] for row in cells]))
+    return layout.build(layout.interleave(arrays, ragged))
+
+
+def take(layout: Layout, batch: Any, index: np.ndarray) -> Any:
+    """Return the rows `index` of a batch, as a new batch."""
+    return layout.build(
+        [
+            part[index] if isinstance(part, np.ndarray | GraphBatch) else tuple([part[i] for i in index])
+            for part in layout.split(batch)
+        ]
+    )
+
+
+def join(layout: Layout, batches: Sequence[Any]) -> Any:
+    """Return the rows of several batches as one."""
+    joined: list[Any] = []
+    for parts in zip(*map(layout.split, batches)):
+        if isinstance(parts[0], np.ndarray):
+            joined.append(np.concatenate(parts))
+        elif isinstance(parts[0], GraphBatch):
+            joined.append(GraphBatch.concatenate(parts))
+        else:
+            joined.append(tuple(chain.from_iterable(parts)))
+    return layout.build(joined)

@@ -1,0 +1,175 @@
+"""Infos as binary records. Infos with the same keys and types share a form, which is pickled only once."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecrt.batching import pickling
+
+# A form has one (key, kind, detail) field per item. The detail is a scalar's type, an array's dtype and
+# shape, or a dict's form.
+SCALAR, ARRAY, DICT, OBJECT = range(4)
+Form = tuple[tuple[Any, int, Any], ...]
+Record = tuple[int, bytes, bytes, list[bytes] | None]  # env, pickled form, numbers, pickled objects
+
+_STRUCT_CODES: dict[type, str] = {
+    **{int: "q", float: "d", bool: "?", np.bool_: "?", np.float32: "f", np.float64: "d"},
+    **{np.int8: "b", np.int16: "h", np.int32: "i", np.int64: "q"},
+    **{np.uint8: "B", np.uint16: "H", np.uint32: "I", np.uint64: "Q"},
+}
+_pack_env = struct.Struct("=q").pack
+_CACHED_FORMS = 1024  # Bounded, since keys and shapes may differ in every step.
+
+
+class InfoWriter:
+    """Collects the infos of one step. Each is copied when it is added, so an env may reuse its dict."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self._flat: dict[tuple[Any, ...], tuple[bytes, Any]] = {}
+
+    def add(self, env: int, info: dict[Any, Any]) -> None:
+        values = info.values()
+        signature = (*info, *map(type, values))
+        known = self._flat.get(signature)
+        if known is not None:
+            # A flat dict of numbers, as MuJoCo and Atari send, costs one call into C.
+            try:
+                self.records.append((env, known[0], known[1](env, *values), None))
+                return
+            except struct.error:
+                pass  # An int beyond 64 bits becomes an object below.
+        numbers = [_pack_env(env)]
+        objects: list[bytes] = []
+        form = _flatten(info, numbers, objects, "info")
+        pickled = _pickle_form(form)
+        self.records.append((env, pickled, b"".join(numbers), objects))
+        if all(kind == SCALAR and detail in _STRUCT_CODES for _, kind, detail in form):
+            if len(self._flat) >= _CACHED_FORMS:
+                self._flat.clear()
+            codes = "".join(_STRUCT_CODES[detail] for _, _, detail in form)
+            self._flat[signature] = pickled, struct.Struct("=q" + codes).pack
+
+    def discard(self, env: int) -> None:
+        """Forget what the env that was stepped last has added."""
+        while self.records and self.records[-1][0] == env:
+            self.records.pop()
+
+    def finish(self) -> list[tuple[bytes, bytes, list[Any]]]:
+        """Return the records joined by form, as built-in values, and start afresh."""
+        groups: dict[bytes, tuple[list[bytes], list[Any]]] = {}
+        for _, form, numbers, objects in self.records:
+            group = groups.get(form) or groups.setdefault(form, ([], []))
+            group[0].append(numbers)
+            if objects:
+                group[1].append(objects)
+        self.records.clear()
+        return [(form, b"".join(numbers), objects) for form, (numbers, objects) in groups.items()]
+
+
+def _flatten(info: dict[Any, Any], numbers: list[bytes], objects: list[bytes], name: str) -> Form:
+    form: list[tuple[Any, int, Any]] = []
+    for key, value in info.items():
+        kind = type(value)
+        if key != "final_obs":  # Gymnasium never batches that one.
+            if isinstance(value, dict):
+                form.append((key, DICT, _flatten(value, numbers, objects, f"{name}[{key!r}]")))
+                continue
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                form.append((key, ARRAY, (value.dtype, value.shape)))
+                numbers.append(np.asarray(value).tobytes())
+                continue
+            if kind in _STRUCT_CODES or isinstance(value, np.inexact | np.longlong | np.ulonglong):
+                if kind is not int or -(2**63) <= value < 2**63:
+                    form.append((key, SCALAR, kind))
+                    numbers.append(np.array(value, kind).tobytes())
+                    continue
+        form.append((key, OBJECT, None))
+        try:
+            objects.append(pickling.dumps_reply(value))
+        except Exception as error:
+            raise TypeError(f"{name}[{key!r}] cannot be pickled: {error}") from error
+    return tuple(form)
+
+
+@functools.lru_cache(_CACHED_FORMS)
+def _pickle_form(form: Form) -> bytes:
+    return pickling.dumps_reply(form)
+
+
+class Block(NamedTuple):
+    """Records of one form. `fields` has, for each key, its kind, its detail and where its values are."""
+
+    fields: dict[Any, tuple[int, Any, Any]]
+    envs: np.ndarray
+    numbers: np.ndarray
+    objects: list[list[bytes]]
+
+    def values(self, key: Any) -> list[Any]:
+        """The values under `key`, one per record, as they were sent."""
+        kind, detail, place = self.fields[key]
+        if kind == DICT:
+            return self._replace(fields=place).dicts()
+        if kind == OBJECT:
+            return [_load_object(key, objects[place]) for objects in self.objects]
+        column = self.numbers[place]
+        if kind == ARRAY:
+            return [column[index, ...].copy() for index in range(len(column))]
+        return list(column) if issubclass(detail, np.generic) else column.tolist()
+
+    def dicts(self) -> list[dict[Any, Any]]:
+        columns = {key: self.values(key) for key in self.fields}
+        return [{key: column[index] for key, column in columns.items()} for index in range(len(self.envs))]
+
+    def renumber(self, positions: np.ndarray) -> "Block":
+        """Move env `i` to `positions[i]`, and drop it if that is negative."""
+        envs = positions[self.envs]
+        kept = (envs >= 0).nonzero()[0]
+        objects = [self.objects[index] for index in kept] if self.objects else []
+        return Block(self.fields, envs[kept], self.numbers[kept], objects)
+
+
+def _load_object(key: Any, pickled: bytes) -> Any:
+    try:
+        return pickling.loads(pickled)
+    except Exception as error:
+        raise TypeError(f"the info under {key!r} cannot be unpickled: {error}") from error
+
+
+def read_blocks(groups: list[tuple[bytes, bytes, list[Any]]]) -> list[Block]:
+    """Read what one or more writers finished, as one block per form."""
+    by_form: dict[bytes, tuple[list[bytes], list[Any]]] = {}
+    for form, numbers, objects in groups:
+        group = by_form.get(form) or by_form.setdefault(form, ([], []))
+        group[0].append(numbers)
+        group[1].extend(objects)
+    blocks = []
+    for form, (chunks, objects) in by_form.items():
+        fields, dtype = _compile_form(form)
+        records = np.frombuffer(b"".join(chunks), dtype)
+        blocks.append(Block(fields, records["env"], records, objects))
+    return blocks
+
+
+@functools.lru_cache(_CACHED_FORMS)
+def _compile_form(pickled: bytes) -> tuple[dict[Any, Any], np.dtype[Any]]:
+    columns: list[Any] = [("env", np.int64)]
+    objects = 0
+
+    def place(form: Form) -> Iterator[tuple[Any, Any]]:
+        nonlocal objects
+        for key, kind, detail in form:
+            if kind == DICT:
+                yield key, (kind, None, dict(place(detail)))
+            elif kind == OBJECT:
+                yield key, (kind, None, objects)
+                objects += 1
+            else:
+                name = f"c{len(columns)}"
+                columns.append((name, *detail) if kind == ARRAY else (name, detail))
+                yield key, (kind, detail, name)
+
+    return dict(place(pickling.loads(pickled))), np.dtype(columns)
