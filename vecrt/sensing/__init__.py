@@ -1,0 +1,1 @@
+"""Observations that an env writes in place: sensors, stacking, `Observable` and `SensorEnv`."""

@@ -1,0 +1,156 @@
+"""Marking the members of an env as observations, and finding the marks."""
+
+import enum
+import inspect
+import sys
+import typing
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+_T = TypeVar("_T")
+
+
+class Vector2(NamedTuple):
+    x: float = 0.0
+    y: float = 0.0
+
+
+class Vector3(NamedTuple):
+    x: float = 0.0
+    y: float = 0.0
+    z: float = 0.0
+
+
+class Vector4(NamedTuple):
+    x: float = 0.0
+    y: float = 0.0
+    z: float = 0.0
+    w: float = 0.0
+
+
+class Quaternion(NamedTuple):
+    x: float = 0.0
+    y: float = 0.0
+    z: float = 0.0
+    w: float = 1.0
+
+
+VECTORS = (Vector2, Vector3, Vector4, Quaternion)
+
+
+@dataclass(frozen=True)
+class Observable:
+    """Marks a field, as `Annotated[float, Observable()]`, or a property, as a decorator.
+
+    `name` replaces the default `DeclaringClass.member`; `stack` keeps that many steps, oldest first.
+    """
+
+    name: str | None = None
+    stack: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str | None):
+            raise TypeError(f"name must be a string, got {self.name!r}; as a decorator, write @Observable()")
+        if not isinstance(self.stack, int) or self.stack < 1:
+            raise ValueError(f"stack must be an integer of at least 1, got {self.stack!r}")
+
+    def __call__(self, member: _T) -> _T:
+        # The mark goes on the function, since `@member.setter` makes a new property.
+        _function_of(member)._vecrt_observable = self
+        return member
+
+
+def _function_of(member: Any) -> Any:
+    return (member.fget or member.fset) if isinstance(member, property) else member
+
+
+class Member(NamedTuple):
+    """An observable field or property. One that cannot be observed has an `error`."""
+
+    attribute: str
+    name: str
+    stack: int
+    kind: Any = None
+    size: int = 0
+    error: str | None = None
+
+
+class Declarations:
+    """The observables that one class declares, found when they are first needed."""
+
+    def __init__(self, cls: type, scope: dict[str, Any] | None = None) -> None:
+        self._cls = cls
+        self._scope = scope or {}
+        self._members: list[Member] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker does not have the script's globals, in which string annotations are evaluated.
+        return {"_members": self.members()}
+
+    def members(self) -> list[Member]:
+        if self._members is None:
+            self._members = [*self._fields(), *self._properties()]
+            self._scope = {}
+        return self._members
+
+    def _fields(self) -> typing.Iterator[Member]:
+        for attribute, annotation in inspect.get_annotations(self._cls).items():
+            try:
+                hint = self._evaluate(annotation)
+            except Exception as error:
+                if "Observable" in str(annotation) or "Annotated" in str(annotation):
+                    yield self._member(attribute, Observable(), None, f"has a bad annotation: {error}")
+                continue
+            if typing.get_origin(hint) is Annotated:
+                kind, *marks = typing.get_args(hint)
+                for mark in marks:
+                    if mark is Observable or isinstance(mark, Observable):
+                        yield self._member(attribute, Observable() if mark is Observable else mark, kind)
+
+    def _properties(self) -> typing.Iterator[Member]:
+        for attribute, value in vars(self._cls).items():
+            mark = getattr(_function_of(value), "_vecrt_observable", None)
+            if not isinstance(mark, Observable):
+                continue
+            if not isinstance(value, property):
+                yield self._member(attribute, mark, None, "is not a property")
+            elif value.fget is None:
+                yield self._member(attribute, mark, None, "is write-only")
+            elif "return" not in inspect.get_annotations(value.fget):
+                yield self._member(attribute, mark, None, "has no return annotation")
+            else:
+                try:
+                    kind = self._evaluate(inspect.get_annotations(value.fget)["return"])
+                except Exception as error:
+                    yield self._member(attribute, mark, None, f"has a bad annotation: {error}")
+                else:
+                    yield self._member(attribute, mark, kind)
+
+    def _evaluate(self, annotation: Any) -> Any:
+        """Evaluate one annotation alone, so that an unrelated one cannot fail the class."""
+        module = sys.modules.get(self._cls.__module__)
+        nested = {name: value for name, value in vars(self._cls).items() if isinstance(value, type)}
+        holder = type("Holder", (), {"__annotations__": {"hint": annotation}})
+        names = {**self._scope, **nested}
+        return typing.get_type_hints(holder, vars(module) if module else {}, names, True)["hint"]
+
+    def _member(self, attribute: str, mark: Observable, kind: Any, error: str | None = None) -> Member:
+        owner = self._cls.__name__
+        mangled = f"_{owner.lstrip('_')}__"
+        label = f"{owner}.{'__' + attribute[len(mangled) :] if attribute.startswith(mangled) else attribute}"
+        size = _size_of(kind)
+        if error is None and size == 0:
+            error = f"has the unsupported type {getattr(kind, '__name__', kind)}"
+        return Member(attribute, mark.name or label, mark.stack, kind, size, error and f"{label} {error}")
+
+
+def _size_of(kind: Any) -> int:
+    if not isinstance(kind, type):
+        return 0
+    if issubclass(kind, enum.Enum):
+        return len(kind)
+    if issubclass(kind, VECTORS):
+        return len(kind._fields)
+    return int(issubclass(kind, int | float | np.integer | np.floating | np.bool_))
