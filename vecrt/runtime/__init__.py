@@ -1,0 +1,1 @@
+"""Groups of envs in worker processes: shared memory, signalling and supervision."""

@@ -1,0 +1,73 @@
+"""Errors from workers, and how they reach the caller."""
+
+import contextlib
+import multiprocessing
+import traceback
+from typing import NamedTuple
+
+from vecrt.batching import pickling
+
+
+class WorkerError(RuntimeError):
+    """A worker died, or the vector env cannot go on after an earlier failure."""
+
+
+class WaitTimeout(multiprocessing.TimeoutError, TimeoutError):
+    """Caught as the built-in `TimeoutError`, and as the one of `multiprocessing` that Gymnasium raises."""
+
+
+class Failure(NamedTuple):
+    """An exception raised in a worker, in a form that can always be pickled."""
+
+    env: int | None
+    call: str
+    summary: str
+    trace: str
+    pickled: bytes | None
+
+    @classmethod
+    def capture(cls, error: BaseException, env: int | None, call: str) -> "Failure":
+        pickled = None
+        with contextlib.suppress(Exception):
+            pickled = pickling.dumps_reply((type(error), error.args, vars(error), _try_dumps(error)))
+        summary = f"{type(error).__name__}: {error}"
+        return cls(env, call, summary, "".join(traceback.format_exception(error)), pickled)
+
+    @property
+    def where(self) -> str:
+        return f"in {self.call}" if self.env is None else f"env {self.env}, in {self.call}"
+
+    def exception(self) -> BaseException:
+        """The original exception where it can be restored, with the env and the worker's traceback."""
+        error = self._restore()
+        if not isinstance(error, Exception):
+            # Also for `SystemExit` and its like, which must not end the caller.
+            error = RuntimeError(self.summary)
+        if len(error.args) <= 1 and all(isinstance(text, str) for text in error.args):
+            error.args = (" ".join([*error.args, f"({self.where})"]),)
+        error.add_note(f"Raised by {self.where}. The worker's traceback:\n{self.trace.rstrip()}")
+        return error
+
+    def _restore(self) -> object:
+        with contextlib.suppress(Exception):
+            kind, args, attributes, whole = pickling.loads(self.pickled or b"")
+            with contextlib.suppress(Exception):
+                error = pickling.loads(whole)
+                if error.args == args:
+                    return error
+            # An exception whose constructor takes other arguments than `args` cannot be rebuilt by it.
+            error = kind.__new__(kind)
+            error.args = args
+            vars(error).update(attributes)
+            return error
+        return None
+
+
+def _try_dumps(error: BaseException) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return pickling.dumps_reply(error)
+    return None
+
+
+def name_envs(envs: range) -> str:
+    return f"env {envs[0]}" if len(envs) == 1 else f"env {envs[0]} to env {envs[-1]}"

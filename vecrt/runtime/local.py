@@ -1,0 +1,151 @@
+"""Workers on this machine: processes on shared memory, and at most one in the caller itself."""
+
+import functools
+import mmap
+import os
+from time import monotonic
+from typing import Any
+
+import psutil
+
+from vecrt.runtime import launch, process, system
+from vecrt.runtime.board import Board, Plan
+from vecrt.runtime.descriptors import Descriptor
+from vecrt.runtime.factories import Factories
+from vecrt.runtime.process import WorkerProcess
+from vecrt.runtime.progress import Progress
+from vecrt.runtime.protocol import LOST, SIZE_SHIFT, Order, Reply
+from vecrt.runtime.server import Server
+from vecrt.runtime.signalling import Waiter
+
+_CHECK_SECONDS = 0.05
+_RETIRE_SECONDS = 3.0
+
+
+class LocalBackend:
+    """A `Backend`. With `inline`, the last worker runs in the caller, during `wait`."""
+
+    scale_option = "num_workers"
+
+    def __init__(
+        self,
+        spans: list[range],
+        inline: bool,
+        context: str | None = None,
+        daemon: bool = True,
+        step_timeout: float | None = None,
+        cores: int | None = None,
+    ) -> None:
+        system.allow_descriptors(process.DESCRIPTORS * len(spans))
+        self.spans = spans
+        self.file = Descriptor(system.anonymous_file())
+        self._envs = range(spans[0].start, spans[-1].stop)
+        self._context = context
+        self._daemon = daemon
+        self._step_timeout = step_timeout
+        self._threads = max(1, (cores or system.usable_cores()) // len(spans))
+        self._workers: dict[int, WorkerProcess] = {}
+        self._by_bell: dict[int, tuple[int, WorkerProcess]] = {}
+        self._waiter = Waiter()
+        self._next_check = 0.0
+        self._inline = len(spans) - 1 if inline else None
+        self._server: Server | None = None
+        self._inline_order: Order | None = None
+        self._board: Board | None = None
+
+    def start(self, worker: int, factories: Factories) -> None:
+        span = self.spans[worker]
+        if worker == self._inline:
+            if self._server is not None:
+                self._server.close()
+            self._server = Server(span, factories, self.open_board, Progress())
+            return
+        if worker in self._workers:
+            self._workers[worker].ask_to_close()
+            process.join_all([self._workers[worker]], _RETIRE_SECONDS)
+            self._remove(worker)
+        method = self._context or launch.default_start_method()
+        start = functools.partial(
+            launch.launch, method, span, self._envs, factories, threads=self._threads, daemon=self._daemon
+        )
+        handle = self._workers[worker] = WorkerProcess(span, self.file, start)
+        self._by_bell[handle.replies.fileno()] = worker, handle
+        self._waiter.add(handle.replies)
+
+    def _remove(self, worker: int) -> None:
+        handle = self._workers.pop(worker)
+        del self._by_bell[handle.replies.fileno()]
+        self._waiter.remove(handle.replies)
+        handle.kill()
+
+    def open_board(self, plan: Plan) -> Board:
+        if self._board is None:
+            board = Board(plan, self._envs)
+            system.resize_file(self.file.fd, board.nbytes)
+            self._board = board.attach(mmap.mmap(self.file.fd, 0))
+        return self._board
+
+    def send(self, worker: int, order: Order) -> None:
+        if worker == self._inline:
+            self._inline_order = order
+        else:
+            self._workers[worker].send(order)
+
+    def flush(self) -> None:
+        pass
+
+    def wait(self, timeout: float | None) -> list[Reply]:
+        if self._inline_order is not None:
+            return [self._run_inline(self._inline_order)]
+        replies = []
+        for fd, _ in self._waiter.wait(_CHECK_SECONDS if timeout is None else min(timeout, _CHECK_SECONDS)):
+            worker, handle = self._by_bell[fd]
+            word = handle.replies.take()
+            handle.busy = False
+            size = word >> SIZE_SHIFT
+            replies.append((worker, word, handle.mailbox.read(size) if size else None))
+        if monotonic() > self._next_check:
+            replies += self._check()
+        return replies
+
+    def _run_inline(self, order: Order) -> Reply:
+        assert self._server is not None and self._inline is not None
+        self._inline_order = None
+        word, parts = self._server.handle(order.word, b"".join(order.parts))
+        return self._inline, word, b"".join(parts) or None
+
+    def _check(self) -> list[Reply]:
+        """Find busy workers that are dead or hung. An idle one that died is found by its next order."""
+        losses: list[Reply] = []
+        rung = {fd for fd, _ in self._waiter.wait(0)}
+        for worker, handle in list(self._workers.items()):
+            if handle.busy and handle.replies.fileno() not in rung:
+                error = handle.diagnose(self._step_timeout)
+                if error is not None:
+                    self._remove(worker)
+                    losses.append((worker, LOST, error))
+        self._next_check = monotonic() + _CHECK_SECONDS
+        return losses
+
+    def inspect(self, worker: int) -> tuple[int, int]:
+        if worker == self._inline:
+            return os.getpid(), psutil.Process().memory_info().rss
+        handle = self._workers.get(worker)
+        return (handle.process.pid, handle.memory()) if handle else (0, 0)
+
+    def processes(self) -> list[Any]:
+        return [self._workers[worker].process for worker in sorted(self._workers)]
+
+    def close(self, grace: float) -> None:
+        try:
+            if grace:
+                for handle in self._workers.values():
+                    handle.ask_to_close()
+            if self._server is not None:
+                self._server.close()
+            process.join_all(self._workers.values(), grace)
+        finally:
+            for worker in list(self._workers):
+                self._remove(worker)
+            self._server = self._board = None
+            self.file.close()

@@ -1,0 +1,53 @@
+"""Where each worker's time and memory go."""
+
+from dataclasses import dataclass
+from time import monotonic
+
+from vecrt.runtime.fleet import Fleet
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """One worker, since the envs were built.
+
+    Attributes:
+        envs: The envs that it steps.
+        pid: Its process id, on its own machine.
+        env_seconds: Time spent stepping and resetting envs and storing their results.
+        waiting_seconds: All other time: waiting for the caller or for slower workers.
+        slowest_env: The env that took the most time, which was `slowest_env_seconds`.
+        restarts: How often any one of its envs was rebuilt after a failure, at most.
+        memory_bytes: Its resident memory.
+    """
+
+    envs: range
+    pid: int
+    env_seconds: float
+    waiting_seconds: float
+    slowest_env: int
+    slowest_env_seconds: float
+    restarts: int
+    memory_bytes: int
+
+
+def measure(fleet: Fleet) -> list[WorkerStats]:
+    assert fleet.ledger is not None
+    elapsed = monotonic() - fleet.started
+    stats = []
+    for worker, span in enumerate(fleet.spans):
+        seconds = fleet.board.seconds[span.start : span.stop]
+        pid, memory = fleet.backend.inspect(worker)
+        total = float(seconds.sum())
+        stats.append(
+            WorkerStats(
+                envs=span,
+                pid=pid,
+                env_seconds=total,
+                waiting_seconds=max(0.0, elapsed - total),
+                slowest_env=span[seconds.argmax()],
+                slowest_env_seconds=float(seconds.max()),
+                restarts=max(fleet.ledger.restarts[span.start : span.stop]),
+                memory_bytes=memory,
+            )
+        )
+    return stats
