@@ -1,0 +1,49 @@
+"""Reinforcement-learning environments, stepped in parallel through shared memory.
+
+The public API is `__all__` of this package, of `vecrt.learning`, `vecrt.learning.sb3` and `vecrt.cluster`.
+Every other module is private.
+"""
+
+import importlib
+from types import ModuleType
+
+from vecrt.batching.adapter import WriteAdapter
+from vecrt.batching.concatenation import concatenate, create_empty_array
+from vecrt.batching.graphs import GraphBatch
+from vecrt.pool import Pool
+from vecrt.registry import make_vec
+from vecrt.runtime.errors import WorkerError
+from vecrt.sensing.in_place import InPlaceEnv
+from vecrt.sensing.observable import Observable, Quaternion, Vector2, Vector3, Vector4
+from vecrt.sensing.sensor_env import SensorEnv
+from vecrt.sensing.sensors import ImageSensor, Sensor, StackingSensor, VectorSensor
+from vecrt.vector_env import AsyncVectorEnv
+
+__all__ = [
+    "AsyncVectorEnv",
+    "GraphBatch",
+    "ImageSensor",
+    "InPlaceEnv",
+    "Observable",
+    "Pool",
+    "Quaternion",
+    "Sensor",
+    "SensorEnv",
+    "StackingSensor",
+    "Vector2",
+    "Vector3",
+    "Vector4",
+    "VectorSensor",
+    "WorkerError",
+    "WriteAdapter",
+    "concatenate",
+    "create_empty_array",
+    "make_vec",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import `vecrt.cluster` and `vecrt.learning` on first use."""
+    if name in ("cluster", "learning"):
+        return importlib.import_module(f"vecrt.{name}")
+    raise AttributeError(f"module 'vecrt' has no attribute {name!r}")
