@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
-from vecrt.batching import columns, pickling
+from vecrt.batching import columns
 from vecrt.batching.infos import batch_infos
 from vecrt.batching.records import Block, read_blocks
 from vecrt.runtime.actions import checked_leaves, unbatch
@@ -91,15 +91,14 @@ class Pool(Client):
         self._check_open()
         fleet = self._fleet
         fleet.check()
-        seeds = dict(enumerate(self._seed_list(seed)))
-        pickled = None if options is None else pickling.dumps(options)
+        resets = self._resets(seed, options)
         fleet.drain(None)
         for state in (self._waiting, self._queued, self._arrivals):
             state.clear()
         self._ready, self._started = 0, True
         self._slots[:] = 0
         self._running = {worker: list(span) for worker, span in enumerate(fleet.spans)}
-        self._post_reset(seeds, pickled, 0, 0)
+        self._post_reset(resets, 0, 0)
 
     def send(self, actions: Any, env_id: Iterable[int]) -> None:
         """Give the envs `env_id` one action each. They must have come from `recv`, and have none yet."""

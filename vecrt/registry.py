@@ -33,8 +33,10 @@ def make_vec(
     return envs
 
 
-def factory_for(id: str | EnvSpec, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]) -> Factory:
-    """Return a factory for `id`. An unknown id fails here, before any worker starts."""
+def factory_for(
+    id: str | EnvSpec | Factory, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]
+) -> Factory:
+    """Return a factory for an id or a function. An unknown id fails here, before any worker starts."""
     if isinstance(id, str):
         module, _, name = id.rpartition(":")
         if module:
@@ -44,8 +46,8 @@ def factory_for(id: str | EnvSpec, wrappers: Sequence[Wrapper], env_kwargs: dict
     return functools.partial(_make, id, tuple(wrappers), env_kwargs)
 
 
-def _make(id: str | EnvSpec, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]) -> Any:
-    env = gymnasium.make(id, **env_kwargs)
+def _make(id: str | EnvSpec | Factory, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]) -> Any:
+    env = id(**env_kwargs) if callable(id) else gymnasium.make(id, **env_kwargs)
     for wrapper in wrappers:
         env = wrapper(env)
     return env

@@ -10,7 +10,7 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeed
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 
-from vecrt.batching import columns, pickling
+from vecrt.batching import columns
 from vecrt.batching.infos import batch_infos
 from vecrt.batching.records import read_blocks
 from vecrt.runtime import lending
@@ -23,7 +23,7 @@ from vecrt.runtime.factories import Factory
 from vecrt.runtime.fleet import CLOSE_SECONDS
 from vecrt.runtime.local import LocalBackend
 from vecrt.runtime.options import Options, check_factories, local_backend
-from vecrt.runtime.protocol import DTYPE_SHIFT, SLOT_SHIFT, STEP, STEP_SENT, Order
+from vecrt.runtime.protocol import DTYPE_SHIFT, SLOT_SHIFT, STEP, STEP_SENT, Order, Reset
 from vecrt.runtime.spaces import ObservationMode
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -132,20 +132,20 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
 
     def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
         self._settle("reset_async")
-        seeds = dict(enumerate(self._seed_list(seed)))
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-            if not mask.all():
-                self._check_in_step()
-                if not self._was_reset:
-                    raise ResetNeeded(
-                        "the first reset must cover every env, but `reset_mask` leaves some out"
-                    )
-            seeds = {env: seed for env, seed in seeds.items() if mask[env]}
-        pickled = None if options is None else pickling.dumps(options)
+        if options is None or "reset_mask" not in options:
+            self._start_reset(self._resets(seed, options))
+            return
+        options = dict(options)
+        mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        if not mask.all():
+            self._check_in_step()
+            if not self._was_reset:
+                raise ResetNeeded("the first reset must cover every env, but `reset_mask` leaves some out")
+        self._start_reset({env: reset for env, reset in self._resets(seed, options).items() if mask[env]})
+
+    def _start_reset(self, resets: dict[int, Reset]) -> None:
         previous = self._lender.slot
-        self._post_reset(seeds, pickled, self._lender.advance(), previous)
+        self._post_reset(resets, self._lender.advance(), previous)
         self._state, self._was_reset = AsyncState.WAITING_RESET, True
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:

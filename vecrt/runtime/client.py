@@ -19,7 +19,7 @@ from vecrt.runtime.backend import Backend
 from vecrt.runtime.factories import Factory
 from vecrt.runtime.fleet import Fleet
 from vecrt.runtime.options import Options
-from vecrt.runtime.protocol import CALL, SLOT_SHIFT, Order, request
+from vecrt.runtime.protocol import CALL, SLOT_SHIFT, Order, Reset, request
 
 Indices = int | Iterable[int] | None
 Seeds = int | Sequence[int | None] | None
@@ -173,18 +173,20 @@ class Client:
             )
         return [int(value) if isinstance(value, np.integer) else value for value in seed]
 
-    def _post_reset(
-        self, seeds: dict[int, int | None], options: bytes | None, slot: int, previous: int
-    ) -> None:
+    def _resets(self, seed: Seeds, options: dict[str, Any] | None) -> dict[int, Reset]:
+        pickled = None if options is None else pickling.dumps(options)
+        return {env: (own, pickled) for env, own in enumerate(self._seed_list(seed))}
+
+    def _post_reset(self, resets: dict[int, Reset], slot: int, previous: int) -> None:
         fleet = self._fleet
         assert fleet.ledger is not None
-        for env, seed in seeds.items():
+        for env, (seed, _) in resets.items():
             if seed is not None:
                 fleet.ledger.seeds[env] = seed
         orders = {}
         for worker, span in enumerate(fleet.spans):
-            own = {env: seeds[env] for env in span if env in seeds}
-            parts = request("reset", own, options, slot, previous).parts
+            own = {env: resets[env] for env in span if env in resets}
+            parts = request("reset", own, slot, previous).parts
             orders[worker] = Order(CALL | slot << SLOT_SHIFT, parts)
         fleet.needs_reset = None
         fleet.post(orders)
@@ -198,7 +200,7 @@ class Client:
     def _check_in_step(self) -> None:
         if self._fleet.needs_reset:
             raise ResetNeeded(
-                f"the envs are out of step after an error: reset all of them. It was {self._fleet.needs_reset}"
+                f"the envs are out of step, so reset all of them. The cause: {self._fleet.needs_reset}"
             )
 
     def _shut_down(self, grace: float) -> None:

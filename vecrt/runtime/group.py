@@ -17,12 +17,12 @@ from vecrt.batching.records import InfoWriter
 from vecrt.runtime.board import Board
 from vecrt.runtime.factories import Factory
 from vecrt.runtime.progress import BUILD, OBSERVE, RESET, STEP, Progress
-from vecrt.runtime.protocol import Replacement
+from vecrt.runtime.protocol import Replacement, Reset
 from vecrt.sensing.in_place import InPlaceEnv, blank, find_in_place
 
 _RUNNING, _ENDED, _LOST = range(3)
 
-Task = tuple[int, Row, Any]  # An env's index in the group, the row to fill, and its action or seed.
+Task = tuple[int, Row, Any]  # An env's index in the group, the row to fill, and its action or `Reset`.
 
 
 class Group:
@@ -78,11 +78,11 @@ class Group:
         rows = [self._rows[slot][index] for index, slot in zip(indices, slots)]
         return self._run(self._step, indices, rows, actions)
 
-    def reset(self, seeds: dict[int, int | None], options: Any, slot: int, previous: int) -> list[Any]:
-        """Reset the envs in `seeds`; the others carry their observations over from the slot `previous`."""
+    def reset(self, resets: dict[int, Reset], slot: int, previous: int) -> list[Any]:
+        """Reset the envs in `resets`; the others carry their observations over from the slot `previous`."""
         rows = self._rows[slot]
         for index in self._all:
-            if index in seeds:
+            if index in resets:
                 continue
             if self._states[index] == _LOST:
                 self._layout.write(rows[index], self._replaced[index].observation)
@@ -90,8 +90,7 @@ class Group:
             for new, old in zip(rows[index], self._rows[previous][index]):
                 if new is not old:
                     new[...] = old
-        self._options = options
-        return self._run(self._reset, self._all, rows, map(seeds.get, self._all, itertools.repeat(...)))
+        return self._run(self._reset, self._all, rows, map(resets.get, self._all))
 
     def _run(
         self,
@@ -181,14 +180,15 @@ class Group:
         return observation, info
 
     def _reset(self, tasks: Iterator[Task]) -> None:
-        for index, row, seed in tasks:
-            if seed is ...:
+        for index, row, reset in tasks:
+            if reset is None:
                 continue
+            seed, pickled = reset
             self._progress.mark(RESET, index)
             started = perf_counter()
             derived = self._seeds.pop(index, None)
             # Each env gets options of its own, as it would in a process of its own.
-            options = None if self._options is None else pickling.loads(self._options)
+            options = None if pickled is None else pickling.loads(pickled)
             observation, info = self.envs[index].reset(
                 seed=derived if seed is None else seed, options=options
             )

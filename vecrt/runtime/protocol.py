@@ -41,6 +41,9 @@ def request(method: str, *args: Any) -> Order:
 Reply = tuple[int, int, Any]
 
 
+Reset = tuple[int | None, bytes | None]  # An env's seed, and its options, pickled.
+
+
 class Replacement(NamedTuple):
     """What an env that is rebuilt inherits from the one that was lost."""
 

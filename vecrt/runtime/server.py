@@ -14,7 +14,7 @@ from vecrt.runtime.board import Board, Plan
 from vecrt.runtime.errors import Failure
 from vecrt.runtime.factories import Factories
 from vecrt.runtime.group import Group
-from vecrt.runtime.protocol import DONE, DTYPE_SHIFT, FAILED, KIND_MASK, SLOT_SHIFT, Replacement
+from vecrt.runtime.protocol import DONE, DTYPE_SHIFT, FAILED, KIND_MASK, SLOT_SHIFT, Replacement, Reset
 from vecrt.runtime.spaces import share_equal
 
 
@@ -52,18 +52,19 @@ class Server:
         """Return the reply's word and message."""
         try:
             if self._probe is None or word & KIND_MASK == protocol.CALL:
-                return DONE, self._carry_out(word, message)
-            parts, waits = self._probe.measure(self._carry_out, word, message)
-            if waits is not None:
-                self._probe = None
-            return DONE | (protocol.MOSTLY_WAITS if waits else 0), parts
+                reply = DONE, self._carry_out(word, message)
+            else:
+                parts, waits = self._probe.measure(self._carry_out, word, message)
+                if waits is not None:
+                    self._probe = None
+                reply = DONE | (protocol.MOSTLY_WAITS if waits else 0), parts
         except Exception as error:
             phase, index = self._progress.cells
             env = None if phase in (progress.START, progress.IDLE) else self._span[index]
             call = self._call if phase == progress.CALL else progress.NAMES[phase]
-            return FAILED, [pickling.dumps_reply((phase, Failure.capture(error, env, call)))]
-        finally:
-            self._progress.cells[0] = progress.IDLE
+            reply = FAILED, [pickling.dumps_reply((phase, Failure.capture(error, env, call)))]
+        self._progress.cells[0] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
+        return reply
 
     def _carry_out(self, word: int, message: Any) -> list[Any]:
         kind = word & KIND_MASK
@@ -105,9 +106,9 @@ class Server:
         self._group.attach(self._board)
         return []
 
-    def reset(self, seeds: dict[int, int | None], options: Any, slot: int, previous: int) -> list[Any]:
-        local = {env - self._span.start: seed for env, seed in seeds.items()}
-        return self._group.reset(local, options, slot, previous)
+    def reset(self, resets: dict[int, Reset], slot: int, previous: int) -> list[Any]:
+        local = {env - self._span.start: reset for env, reset in resets.items()}
+        return self._group.reset(local, slot, previous)
 
     def call(self, envs: list[int], name: str, arguments: bytes) -> list[Any]:
         results = []

@@ -1,0 +1,172 @@
+"""Small envs whose right results are known."""
+
+import copy
+import ctypes
+import os
+import signal
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Sampler(gymnasium.Env):
+    """Samples any space from its seed, ends episodes at random, and reports its action in the info."""
+
+    def __init__(self, observation_space, action_space=None):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = action_space or spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {"began": True, **(options or {})}
+
+    def step(self, action):
+        draw = self.np_random.random()
+        info = {"action": repr(action), "draw": draw} if draw > 0.1 else {}
+        return self.observation_space.sample(), draw, draw < 0.2, 0.15 < draw < 0.3, info
+
+
+class Scripted(gymnasium.Env):
+    """Returns the given observations in turn, from the first at each reset."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, observations=(0,), info=None, reward=0.0):
+        self.observation_space = spaces.Discrete(2) if space is None else space
+        self.observations, self.info, self.reward = observations, info or {}, reward
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observations[0], {}
+
+    def step(self, action):
+        self.t += 1
+        info = self.info() if callable(self.info) else self.info
+        return self.observations[self.t % len(self.observations)], self.reward, False, False, info
+
+
+class Counter(gymnasium.Env):
+    """Observes (its name, its episode, its step). The action `FAULTS.index(kind)` makes it fail."""
+
+    observation_space = spaces.Box(-1, 2**40, (3,), np.int64)
+    action_space = spaces.Discrete(10)
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+    render_mode = "rgb_array"
+    gain = 1.0
+
+    def __init__(self, name=0, length=10**9, pause=0.0, truncates=False):
+        self.name, self.length, self.pause, self.truncates = name, length, pause, truncates
+        self.episode, self.t, self.seed = -1, 0, None
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if options and options.get("fault") and options["env"] == self.name:
+            fail(options["fault"])
+        self.episode, self.t, self.seed = self.episode + 1, 0, seed
+        return self.observe(), {}
+
+    def step(self, action):
+        if action:
+            fail(FAULTS[action])
+        if self.pause:
+            time.sleep(self.pause)
+        self.t += 1
+        ended = self.t == self.length
+        return self.observe(), self.gain, ended and not self.truncates, ended and self.truncates, {}
+
+    def observe(self):
+        return np.array([self.name, self.episode, self.t])
+
+    def render(self):
+        return np.full((4, 4, 3), self.name, np.uint8)
+
+    def pid(self):
+        return os.getpid()
+
+    def add(self, a, b=0):
+        return self.name + a + b
+
+
+class Stubborn(Exception):
+    """It can be neither rebuilt from its arguments nor pickled whole."""
+
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+        self.handle = (line for line in ())
+
+
+FAULTS = [None, "raise", "kill", "segfault", "exit", "hang", "stubborn", "sleep", "sys.exit"]
+
+
+def fail(kind):
+    if kind == "raise":
+        raise ZeroDivisionError("the simulator broke")
+    if kind == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if kind == "segfault":
+        ctypes.string_at(0)
+    if kind == "exit":
+        os._exit(7)
+    if kind == "sys.exit":
+        raise SystemExit(9)
+    if kind == "hang":
+        hang_holding_the_gil()
+    if kind == "stubborn":
+        raise Stubborn("left", "right")
+    if kind == "sleep":
+        time.sleep(0.6)
+
+
+def hang_holding_the_gil():
+    mutex = ctypes.create_string_buffer(128)
+    library = ctypes.PyDLL(None)
+    library.pthread_mutex_lock(mutex)
+    library.pthread_mutex_lock(mutex)
+
+
+def counters(n, **kwargs):
+    return [lambda name=name: Counter(name, **kwargs) for name in range(n)]
+
+
+def fault(n, env, kind):
+    """Actions for `n` counters that make one of them fail."""
+    actions = np.zeros(n, np.int64)
+    actions[env] = FAULTS.index(kind)
+    return actions
+
+
+class Word(spaces.Space):
+    """A custom space."""
+
+    def sample(self, mask=None, probability=None):
+        return frozenset(self.np_random.choice(list("abcdef"), 2).tolist())
+
+    def contains(self, x):
+        return isinstance(x, frozenset)
+
+    def __eq__(self, other):
+        return isinstance(other, Word)
+
+
+def box(*shape, dtype=np.float32):
+    return spaces.Box(0, 1, shape, dtype)
+
+
+GRAPH = spaces.Graph(box(3), box(2))
+SPACES = {
+    "box": box(2, 3),
+    "scalars": spaces.Tuple([box(), box(2, dtype=np.float16), box(3, dtype=np.bool_)]),
+    "discrete": spaces.Discrete(5, start=-2),
+    "multi": spaces.Dict(a=spaces.MultiDiscrete([3, 4], start=[5, -1]), b=spaces.MultiBinary([2, 2])),
+    "text": spaces.Text(6, charset="abé水"),
+    "graph": GRAPH,
+    "sequence": spaces.Tuple([spaces.Sequence(box(2)), spaces.Sequence(box(2), stack=True)]),
+    "oneof": spaces.OneOf([spaces.Discrete(3), box(2)]),
+    "nested": spaces.Dict(
+        image=spaces.Box(0, 255, (4, 4, 3), np.uint8),
+        inner=spaces.Tuple([spaces.Discrete(3), spaces.Dict(graph=GRAPH, word=Word())]),
+    ),
+}

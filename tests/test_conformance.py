@@ -1,0 +1,87 @@
+import functools
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from hypothesis import given
+from hypothesis import strategies as st
+
+import vecrt
+from tests.checks import assert_matches_sync
+from tests.conformance import Conformance
+from tests.envs import Sampler, Word
+
+
+class Local(Conformance):
+    options = {}
+
+    @pytest.fixture
+    def make(self):
+        return functools.partial(vecrt.AsyncVectorEnv, **self.options)
+
+    @pytest.fixture
+    def make_pool(self):
+        options = {name: value for name, value in self.options.items() if name in ("num_workers", "context")}
+        return functools.partial(vecrt.Pool, **options)
+
+
+class TestInline(Local):
+    options, isolates = {"num_workers": 0}, False
+
+
+class TestFork(Local):
+    options = {"num_workers": 2, "context": "fork"}
+
+
+class TestCleanStart(Local):
+    options = {"num_workers": 3, "context": "forkserver"}
+
+
+class TestCallerSteps(Local):
+    options, isolates, space_names = {"num_workers": 2, "caller_steps": True}, False, ["all"]
+
+
+class TestOneEnvAWorkerInTurn(Local):
+    options, space_names = {"num_workers": 5, "max_concurrency": 2}, ["all"]
+
+
+class TestPortable(Local):
+    options, space_names = {"num_workers": 2}, ["all"]
+
+    @pytest.fixture(autouse=True)
+    def portable(self, monkeypatch):
+        monkeypatch.setenv("_VECRT_PORTABLE", "1")
+
+
+shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+dtypes = st.sampled_from([np.float16, np.float32, np.float64, np.int8, np.uint8, np.int64, np.bool_])
+boxes = st.builds(lambda shape, dtype: spaces.Box(0, 1, shape, dtype), shapes, dtypes)
+discretes = st.builds(lambda n, start: spaces.Discrete(n, start=start), st.integers(1, 5), st.integers(-3, 3))
+leaves = st.one_of(
+    boxes,
+    discretes,
+    st.builds(spaces.MultiDiscrete, st.lists(st.integers(1, 4), min_size=1, max_size=3)),
+    st.builds(spaces.MultiBinary, st.integers(1, 4)),
+    st.builds(spaces.Text, st.integers(1, 5)),
+    st.builds(spaces.Graph, boxes | discretes, st.none() | boxes | discretes),
+    st.builds(Word),
+)
+nested_spaces = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.builds(spaces.Tuple, st.lists(inner, min_size=1, max_size=3)),
+        st.builds(
+            spaces.Dict, st.dictionaries(st.text("ab'\"\n", max_size=2), inner, min_size=1, max_size=3)
+        ),
+        st.builds(spaces.OneOf, st.lists(inner, min_size=1, max_size=3)),
+        st.builds(spaces.Sequence, inner),
+    ),
+    max_leaves=6,
+)
+
+
+@given(nested_spaces, st.sampled_from(AutoresetMode), st.integers(0, 4))
+def test_generated_spaces_equal_sync(space, mode, workers):
+    fns = [functools.partial(Sampler, space)] * 4
+    assert_matches_sync(vecrt.AsyncVectorEnv(fns, autoreset_mode=mode, num_workers=workers), fns, steps=8)

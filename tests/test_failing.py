@@ -1,0 +1,173 @@
+"""Real processes and real signals, under fork and under a clean start."""
+
+import gc
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+from gymnasium.error import ResetNeeded
+
+import vecrt
+from tests.checks import assert_all_end, start_script
+from tests.envs import Counter, Scripted, counters, fail, fault
+
+
+@pytest.fixture
+def envs(context):
+    with vecrt.AsyncVectorEnv(counters(4), num_workers=2, context=context) as envs:
+        envs.reset()
+        yield envs
+
+
+def error_of(kind, function, *args, **kwargs):
+    """Return the text of the error that must come within 2 seconds."""
+    started = time.monotonic()
+    with pytest.raises(kind) as caught:
+        function(*args, **kwargs)
+    assert time.monotonic() - started < 2
+    return "\n".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+
+
+def test_a_constructor_raises(envs, context):
+    before = set(psutil.Process().children(recursive=True))
+    fns = [Counter, Counter, lambda: fail("raise")]
+    text = error_of(ZeroDivisionError, vecrt.AsyncVectorEnv, fns, context=context)
+    assert "env 2" in text and "in fail" in text
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_reset_raises(envs):
+    text = error_of(ZeroDivisionError, envs.reset, options={"fault": "raise", "env": 2})
+    assert "env 2, in reset" in text and "in fail" in text
+
+
+def test_step_raises_and_no_old_results_follow(envs):
+    actions = fault(4, 2, "raise") + fault(4, 0, "sleep")
+    text = error_of(ZeroDivisionError, envs.step, actions)
+    assert "env 2, in step" in text and "in fail" in text
+    with pytest.raises(ResetNeeded, match="the simulator broke"):
+        envs.step([0] * 4)
+    assert envs.reset()[0].tolist() == [[env, 1, 0] for env in range(4)]
+    assert envs.step([0] * 4)[0].tolist() == [[env, 1, 1] for env in range(4)]
+
+
+def test_an_exception_that_cannot_be_pickled(envs):
+    assert "Stubborn: left and right (env 1" in error_of(RuntimeError, envs.step, fault(4, 1, "stubborn"))
+
+
+def test_an_info_that_cannot_be_pickled(context):
+    fns = [Scripted, lambda: Scripted(info={"outer": {"lock": threading.Lock()}})]
+    with vecrt.AsyncVectorEnv(fns, context=context) as envs:
+        envs.reset()
+        text = error_of(TypeError, envs.step, [0, 0])
+    assert "info['outer']['lock'] cannot be pickled" in text and "env 1" in text
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("kill", ["SIGKILL"]),
+        ("segfault", ["SIGSEGV", "in fail"]),
+        ("exit", ["code 7"]),
+        ("sys.exit", ["code 9"]),
+    ],
+)
+def test_a_worker_dies(envs, kind, words):
+    text = error_of(vecrt.WorkerError, envs.step, fault(4, 3, kind))
+    assert all(word in text for word in [*words, "env 3 was in step"]), text
+    assert "cannot go on" in error_of(vecrt.WorkerError, envs.reset)
+
+
+def test_a_worker_is_killed_between_steps(envs):
+    os.kill(envs.processes[0].pid, signal.SIGTERM)
+    assert_all_end([envs.processes[0].pid])
+    text = error_of(vecrt.WorkerError, envs.step, [0] * 4)
+    assert "env 0 to env 1" in text and "SIGTERM" in text
+
+
+def test_a_hang_in_native_code_says_where(context):
+    with vecrt.AsyncVectorEnv(counters(2), context=context, step_timeout=0.3) as envs:
+        envs.reset()
+        text = error_of(TimeoutError, envs.step, fault(2, 1, "hang"))
+    assert "env 1 was in step" in text and "hang_holding_the_gil" in text
+
+
+def test_close_is_bounded_while_an_env_hangs(envs):
+    envs.step_async(fault(4, 1, "hang"))
+    error_of(TimeoutError, envs.step_wait, 0.1)
+    started = time.monotonic()
+    envs.close()
+    assert time.monotonic() - started < 6
+    assert not any(process.is_alive() for process in envs.processes)
+
+
+CALLER = """
+    import sys, time, psutil, vecrt
+    from tests.envs import fault
+    from tests.test_starting import Parent
+    envs = vecrt.AsyncVectorEnv([Parent] * 2, context=sys.argv[1], num_workers=2)
+    envs.reset()
+    own_sessions = [pids[1] for pids in envs.get_attr("children")]
+    if sys.argv[2] == "kill":
+        for pid in own_sessions:
+            psutil.Process(pid).kill()
+    print(*[child.pid for child in psutil.Process().children(recursive=True)], flush=True)
+    if sys.argv[2] != "forget":
+        envs.step(fault(2, 0, "hang" if sys.argv[2] == "kill" else "sleep"))
+        while True:
+            envs.step(fault(2, 0, "sleep"))
+"""
+
+
+@pytest.mark.parametrize("end", ["interrupt", "kill", "forget"])
+def test_the_caller_ends_without_closing(tmp_path, context, end):
+    shared = set(os.listdir("/dev/shm"))
+    caller = start_script(tmp_path, CALLER, context, end, start_new_session=True)
+    pids = list(map(int, caller.stdout.readline().split()))
+    time.sleep(0.2)
+    if end == "interrupt":
+        os.killpg(caller.pid, signal.SIGINT)  # As a terminal does.
+    elif end == "kill":
+        caller.kill()
+    caller.wait(10)
+    assert_all_end(pids)
+    errors = caller.communicate(timeout=5)[1]
+    if end == "interrupt":
+        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+    else:
+        assert errors == ""
+    assert set(os.listdir("/dev/shm")) <= shared
+
+
+def test_dropping_the_last_reference_ends_the_workers(context):
+    pids = [process.pid for process in vecrt.AsyncVectorEnv(counters(2), context=context).processes]
+    gc.collect()
+    assert_all_end(pids)
+
+
+def test_two_hundred_closed_vector_envs_hold_nothing(tmp_path, context):
+    source = """
+        import sys, psutil, vecrt
+        from tests.envs import counters
+        me, kept = psutil.Process(), []
+        for count in range(1, 201):
+            with vecrt.AsyncVectorEnv(counters(1), context=sys.argv[1]) as envs:
+                kept.append((envs, envs.reset(), envs.step([0])))
+            if count in (5, 200):
+                shared = [each for each in me.memory_maps(grouped=False) if "vecrt" in each.path and "s" in each.perms]
+                print(me.num_fds(), len(shared), len(me.children(recursive=True)))
+    """
+    early, late = start_script(tmp_path, source, context).communicate()[0].splitlines()
+    assert early == late
+
+
+def test_an_idle_vector_env_uses_no_core(envs):
+    envs.step([0] * 4)
+    time.sleep(0.1)
+    workers = [psutil.Process(process.pid) for process in envs.processes]
+    before = sum(sum(worker.cpu_times()[:2]) for worker in workers)
+    time.sleep(1)
+    assert sum(sum(worker.cpu_times()[:2]) for worker in workers) - before < 0.02

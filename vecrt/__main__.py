@@ -1,0 +1,6 @@
+"""`python -m vecrt`."""
+
+from vecrt.cli import app
+
+if __name__ == "__main__":
+    app(prog_name="vecrt")

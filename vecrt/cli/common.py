@@ -1,0 +1,67 @@
+"""What the commands share: options, their parsing, and how a command ends."""
+
+import ast
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+EnvId = Annotated[
+    str, typer.Argument(metavar="ENV_ID", help="A Gymnasium id, or module:Id to import it first.")
+]
+EnvKwargs = Annotated[
+    list[str] | None, typer.Option("--env-kwarg", metavar="KEY=VALUE", help="For gymnasium.make. Repeatable.")
+]
+NumWorkers = Annotated[int | None, typer.Option(min=0, help="Worker processes. Default: the usable cores.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
+    """Read KEY=VALUE, where the value is a Python literal, or else text."""
+    values = {}
+    for pair in pairs or ():
+        key, equals, text = pair.partition("=")
+        if not key or not equals:
+            raise ValueError(f"{option} takes KEY=VALUE, got {pair!r}")
+        try:
+            values[key] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            values[key] = _WORDS.get(text.lower(), text)
+    return values
+
+
+@contextlib.contextmanager
+def command(interrupted: str = "interrupted") -> Iterator[None]:
+    """Turn errors into a line on stderr. Standard output is kept for the result, whatever envs print."""
+    sys.path.append(os.getcwd())  # For `module:Id`: a console script does not look there.
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(interrupted, file=sys.stderr)
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if os.environ.get("VECRT_TRACEBACK"):
+            raise
+        # The notes have a worker's traceback, which points into the user's env.
+        print(
+            f"error: {str(error) or type(error).__name__}",
+            *getattr(error, "__notes__", ()),
+            sep="\n",
+            file=sys.stderr,
+        )
+        raise typer.Exit(1) from None
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        signal.signal(signal.SIGTERM, terminate)

@@ -1,0 +1,143 @@
+"""The interface between algorithms and networks. NumPy goes in and out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from vecrt.learning.parameters import AgentParameters
+
+
+@dataclass(frozen=True)
+class SpacesDefinition:
+    """The spaces of one env."""
+
+    observation: Space[Any]
+    action: Space[Any]
+
+
+class PPOTargets(NamedTuple):
+    """One row per transition. Discrete actions count from 0; Box actions are flat and not yet scaled."""
+
+    actions: np.ndarray
+    log_probs: np.ndarray
+    advantages: np.ndarray
+    returns: np.ndarray
+    masks: np.ndarray | None = None  # Shaped like the logits; true where an action is legal.
+
+
+class DQNTargets(NamedTuple):
+    """The Q-value of each row's action should become its return."""
+
+    actions: np.ndarray
+    returns: np.ndarray
+
+
+class Losses(NamedTuple):
+    """Means over a batch. `gradient_norm` is from before clipping."""
+
+    total: float
+    losses: dict[str, float]
+    gradient_norm: float
+    extras: dict[str, float]
+
+
+class Architecture(ABC):
+    """A network with its loss and optimizer. `agent_parameters.algorithm` says which loss.
+
+    `name` is the network's and the copy's, such as "main/online", "main/target" or "main/global".
+    Call `get_model()` before any other method. `check_architecture` tests an implementation.
+    """
+
+    accumulated_gradients: list[np.ndarray]
+
+    def __init__(self, agent_parameters: AgentParameters, spaces: SpacesDefinition, name: str = "") -> None:
+        self.ap = agent_parameters
+        self.spaces = spaces
+        self.name = name
+        self.network_wrapper_name = name.partition("/")[0] or "main"
+        self.full_name = f"{agent_parameters.full_name_id}/{name}"
+        if self.network_wrapper_name not in agent_parameters.network_wrappers:
+            known = list(agent_parameters.network_wrappers)
+            raise ValueError(f"{name!r} names no network of `network_wrappers`, which has {known}")
+        self.network_parameters = agent_parameters.network_wrappers[self.network_wrapper_name]
+        self.batch_size = self.network_parameters.batch_size
+        self.learning_rate = self.network_parameters.learning_rate
+        self.optimizer: Any = None
+        # The named values, which the loss and the optimizer read at each use.
+        self.variables: dict[str, Any] = {"learning_rate": self.learning_rate}
+        for key in ("clip_range", "entropy_coefficient", "value_coefficient"):
+            if hasattr(agent_parameters.algorithm, key):
+                self.variables[key] = getattr(agent_parameters.algorithm, key)
+
+    @abstractmethod
+    def get_model(self) -> list[np.ndarray]:
+        """Build the network and the optimizer, unless they are built, and return the weights."""
+
+    @abstractmethod
+    def predict(self, inputs: Any) -> dict[str, np.ndarray]:
+        """Return the outputs for a batch of observations, one row each.
+
+        For PPO they are "values", and "logits" or, for Box actions, "means" and "log_stds". The logits of a
+        MultiDiscrete's parts lie side by side. For DQN they are "q_values". Masks are not applied here.
+        """
+
+    @abstractmethod
+    def accumulate_gradients(self, inputs: Any, targets: Any) -> Losses:
+        """Clip the gradients of the batch's mean loss, and add them to `accumulated_gradients`."""
+
+    @abstractmethod
+    def reset_accumulated_gradients(self) -> None:
+        """Set `accumulated_gradients` to zero."""
+
+    @abstractmethod
+    def apply_gradients(self, gradients: Sequence[np.ndarray], scaler: float = 1.0) -> None:
+        """Take one optimizer step on `gradients` x `scaler`. Nothing is reset, nor the argument changed."""
+
+    def apply_and_reset_gradients(self, gradients: Sequence[np.ndarray], scaler: float = 1.0) -> None:
+        self.apply_gradients(gradients, scaler)
+        self.reset_accumulated_gradients()
+
+    def train_on_batch(self, inputs: Any, targets: Any) -> Losses:
+        """Accumulate, apply and reset."""
+        losses = self.accumulate_gradients(inputs, targets)
+        self.apply_and_reset_gradients(self.accumulated_gradients)
+        return losses
+
+    @abstractmethod
+    def get_weights(self) -> list[np.ndarray]:
+        """Return copies."""
+
+    @abstractmethod
+    def set_weights(self, weights: Sequence[np.ndarray], rate: float = 1.0) -> None:
+        """Set each weight to rate x given + (1 - rate) x old. Rate 1 is a plain assignment."""
+
+    def get_variable_value(self, variable: str) -> Any:
+        """Return a named value: "learning_rate", and for PPO "clip_range" and the two coefficients."""
+        if variable not in self.variables:
+            raise KeyError(f"there is no variable {variable!r}; there are {list(self.variables)}")
+        return self.variables[variable]
+
+    def set_variable_value(
+        self, assign_op: str | Callable[[Any], Any], value: Any, placeholder: Any = None
+    ) -> None:
+        """Set the value that `assign_op` names, or call `assign_op(value)`. `placeholder` is not used."""
+        if callable(assign_op):
+            assign_op(value)
+            return
+        self.get_variable_value(assign_op)
+        self.variables[assign_op] = value
+        self.learning_rate = self.variables["learning_rate"]
+
+    def get_optimizer_state(self) -> dict[str, np.ndarray]:
+        """Return copies of what a run folder must keep for the optimizer. By default there is nothing."""
+        return {}
+
+    def set_optimizer_state(self, state: dict[str, np.ndarray]) -> None:  # noqa: B027
+        """Take back what `get_optimizer_state` returned."""
+
+
+ArchitectureFactory = Callable[[AgentParameters, SpacesDefinition, str], Architecture]

@@ -1,0 +1,72 @@
+"""Classes and values as text, for the command line and for run folders. Nothing here evaluates code."""
+
+import ast
+import contextlib
+import functools
+import pkgutil
+from typing import Any
+
+import gymnasium
+
+from vecrt.registry import Wrapper
+
+
+def load_class(name: str, base: type) -> Any:
+    """Import `module:Class`, which must be a subclass of `base`."""
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"cannot import {name!r}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"{name!r} is not a subclass of {base.__name__}")
+    return found
+
+
+def class_name(value: Any, base: type) -> str | None:
+    """The name under which another process can import the class `value`, if there is one."""
+    if isinstance(value, type) and value.__module__ != "__main__":
+        name = f"{value.__module__}:{value.__qualname__}"
+        with contextlib.suppress(ValueError):
+            return name if load_class(name, base) is value else None
+    return None
+
+
+def literal(value: Any) -> str | None:
+    """`value` as a Python literal, if it has one. JSON would turn a tuple into a list."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        if type(parsed := ast.literal_eval(repr(value))) is type(value) and parsed == value:
+            return repr(value)
+    return None
+
+
+def load_wrapper(text: str) -> Wrapper:
+    """Read `module:Class` or `module:Class(key=literal)`. The module defaults to `gymnasium.wrappers`."""
+    name, bracket, rest = text.partition("(")
+    name = name.strip()
+    wrapper = load_class(
+        name if ":" in name or "." in name else f"gymnasium.wrappers:{name}", gymnasium.Wrapper
+    )
+    try:
+        call = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
+        if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
+            raise ValueError
+        return functools.partial(
+            wrapper, **{item.arg or "": ast.literal_eval(item.value) for item in call.keywords}
+        )
+    except (SyntaxError, ValueError):
+        raise ValueError(
+            f"the wrapper {text!r} must have the form {name}(key=value), with literals"
+        ) from None
+
+
+def wrapper_name(wrapper: Wrapper | str) -> str | None:
+    """The inverse of `load_wrapper`, for a wrapper class or a `functools.partial` of one."""
+    if isinstance(wrapper, str):
+        return wrapper
+    if not isinstance(wrapper, functools.partial):
+        return class_name(wrapper, gymnasium.Wrapper)
+    name = class_name(wrapper.func, gymnasium.Wrapper)
+    values = {key: literal(value) for key, value in wrapper.keywords.items()}
+    if name is None or wrapper.args or None in values.values():
+        return None
+    return f"{name}({', '.join(f'{key}={value}' for key, value in values.items())})"

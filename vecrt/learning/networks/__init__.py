@@ -1,0 +1,1 @@
+"""`TorchArchitecture` and the modules that it builds from spaces."""

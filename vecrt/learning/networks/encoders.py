@@ -1,0 +1,169 @@
+"""One module for each kind of leaf. Each turns a batch into `size` features a row."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from vecrt.batching.concatenation import join, stack
+from vecrt.batching.layout import Layout
+from vecrt.batching.leaves import Leaf
+from vecrt.learning.networks.tensors import as_tensor, pool, to_tensors
+from vecrt.learning.normalization import is_image
+
+WIDTH = 64
+_EMBEDDING = 16
+
+
+class Flat(nn.Module):
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape or ())
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values.reshape(len(values), self.size).float()
+
+
+class Embedded(nn.Module):
+    """A learned vector for each value of each part of a Discrete or MultiDiscrete."""
+
+    shifts: Tensor
+
+    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
+        super().__init__()
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
+        shifts = counts.cumsum() - counts - np.ravel(space.start).astype(np.int64)
+        self.register_buffer("shifts", torch.from_numpy(shifts), persistent=False)
+        self.table = nn.Embedding(int(counts.sum()), _EMBEDDING)
+        nn.init.normal_(self.table.weight, std=0.3)
+        self.size = _EMBEDDING * len(counts)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.table(values.reshape(len(values), len(self.shifts)).long() + self.shifts).flatten(1)
+
+
+class Convolved(nn.Module):
+    """Images. The two longest axes are the height and the width, and the others become channels."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        shape = space.shape
+        sides = sorted(np.argsort(shape, kind="stable")[-2:].tolist())
+        self._order = [
+            0,
+            *(axis + 1 for axis in range(len(shape)) if axis not in sides),
+            *(a + 1 for a in sides),
+        ]
+        height, width = (shape[axis] for axis in sides)
+        channels = math.prod(shape) // (height * width)
+        self._shape = channels, height, width
+        self._scale = 1 / 255 if space.dtype == np.uint8 else 1.0
+        layers: list[nn.Module]
+        if min(height, width) >= 36:  # The network of Mnih et al., 2015.
+            layers = [nn.Conv2d(channels, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()]
+            layers += [nn.Conv2d(64, 64, 3), nn.ReLU()]
+            self.size = 512
+        else:  # Small ones are often grids of codes that use little of their range, hence the norm.
+            layers = [nn.Conv2d(channels, 16, 3, bias=False), nn.GroupNorm(1, 16), nn.ReLU()]
+            layers += [nn.Conv2d(16, 32, 3), nn.ReLU()]
+            self.size = WIDTH
+        found = nn.Sequential(*layers)(torch.zeros(1, *self._shape)).shape
+        if max(found[2:]) > 8:
+            layers.append(nn.AdaptiveAvgPool2d((min(found[2], 8), min(found[3], 8))))
+        features = found[1] * min(found[2], 8) * min(found[3], 8)
+        self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, self.size), nn.ReLU())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(
+            images.permute(self._order).reshape(len(images), *self._shape).float() * self._scale
+        )
+
+
+class Pooled(nn.Module):
+    """A Sequence, as a set: its items are encoded alike and pooled, and its length is added."""
+
+    def __init__(self, space: spaces.Sequence, name: str, graph_layers: int) -> None:
+        super().__init__()
+        self._stacked = space.stack
+        self.items = Joined(space.feature_space, f"{name}[...]", graph_layers)
+        self.layer = nn.Linear(self.items.size, WIDTH)
+        self.size = 2 * WIDTH + 1
+
+    def forward(self, sequences: Sequence[Any]) -> Tensor:
+        layout, device = self.items.layout, self.layer.weight.device
+        if self._stacked:
+            lengths = np.array([len(layout.split(sequence)[0]) for sequence in sequences])
+            batch = join(layout, sequences)
+        else:
+            lengths = np.array([len(sequence) for sequence in sequences])
+            batch = stack(layout, list(chain.from_iterable(sequences)), packed=True)
+        items = self.layer(self.items(to_tensors(layout, batch, device))[0]).relu()
+        pooled = pool(items, as_tensor(np.arange(len(lengths)).repeat(lengths), device), len(lengths))
+        return torch.cat([pooled, as_tensor(np.log1p(lengths, dtype=np.float32), device)[:, None]], 1)
+
+
+class Joined(nn.Module):
+    """Any space: the features of its leaves side by side, and those of the nodes if it has one graph."""
+
+    def __init__(
+        self, space: spaces.Space[Any], name: str, graph_layers: int, ignore: Sequence[str] | None = None
+    ) -> None:
+        super().__init__()
+        self.layout = Layout(space, name)
+        paths = [".".join(map(str, leaf.path)) for leaf in self.layout.leaves]
+        self._positions = list(range(len(paths)))
+        for ignored in ignore or ():
+            covered = [at for at, path in enumerate(paths) if f"{path}.".startswith(f"{ignored}.")]
+            if not covered:
+                raise ValueError(f"`ignore` names {ignored!r}, but the observation has the parts {paths}")
+            self._positions = [at for at in self._positions if at not in covered]
+        if not self._positions:
+            raise ValueError(f"nothing is left of the {name} to encode")
+        modules = []
+        for position in self._positions:
+            try:
+                modules.append(_encoder_for(self.layout.leaves[position], graph_layers))
+            except TypeError as error:
+                if ignore is None:
+                    raise
+                path = paths[position]
+                advice = f"leave it out with ignore=[{path!r}] (--set ignore={path}), or " if path else ""
+                raise TypeError(f"{error}: {advice}override TorchArchitecture.build_encoder") from None
+        self.leaves = nn.ModuleList(modules)
+        self.size = sum(module.size for module in modules)
+
+    def forward(self, batch: Any) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        parts = self.layout.split(batch)
+        features, graphs = [], []
+        for position, encode in zip(self._positions, self.leaves._modules.values()):
+            encoded = encode(parts[position])
+            if isinstance(encoded, tuple):
+                graphs.append(encoded[1])
+                encoded = encoded[0]
+            features.append(encoded)
+        return features[0] if len(features) == 1 else torch.cat(features, 1), graphs[0] if len(
+            graphs
+        ) == 1 else None
+
+
+def _encoder_for(leaf: Leaf, graph_layers: int) -> Any:
+    space = leaf.space
+    if isinstance(space, spaces.Box) and is_image(space):
+        return Convolved(space)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return Flat(space)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return Embedded(space)
+    if isinstance(space, spaces.Sequence):
+        return Pooled(space, leaf.name, graph_layers)
+    if isinstance(space, spaces.Graph):
+        from vecrt.learning.networks.graphs import MessagePassing  # torch-geometric takes seconds to import.
+
+        edges = None if space.edge_space is None else Joined(space.edge_space, f"{leaf.name}.edges", 0)
+        return MessagePassing(Joined(space.node_space, f"{leaf.name}.nodes", 0), edges, graph_layers, WIDTH)
+    raise TypeError(f"{leaf.name} is a {type(space).__name__}, which has no encoder")

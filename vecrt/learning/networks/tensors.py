@@ -1,0 +1,38 @@
+"""From a vector env's batch to what a torch module takes."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from vecrt.batching.graphs import GraphBatch
+from vecrt.batching.layout import Layout
+from vecrt.batching.packing import GraphPacker
+
+
+def as_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor if device.type == "cpu" else tensor.to(device)
+
+
+def to_tensors(layout: Layout, batch: Any, device: torch.device) -> Any:
+    """Arrays become tensors and graphs a torch-geometric `Batch`. Other leaves stay as they are."""
+    parts = layout.split(batch)
+    for position, (leaf, part) in enumerate(zip(layout.leaves, parts)):
+        if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
+            parts[position] = as_tensor(part, device)
+        elif isinstance(leaf.space, spaces.Graph):
+            graphs = (
+                part if isinstance(part, GraphBatch) else GraphPacker(leaf.space, leaf.name)(part)
+            ).to_pyg()
+            parts[position] = graphs if device.type == "cpu" else graphs.to(device)
+    return layout.build(parts)
+
+
+def pool(items: torch.Tensor, owners: torch.Tensor, rows: int) -> torch.Tensor:
+    """The mean and the maximum of each row's items, side by side; zero for a row that has none."""
+    index, empty = owners[:, None].expand_as(items), items.new_zeros(rows, items.shape[1])
+    return torch.cat(
+        [empty.scatter_reduce(0, index, items, how, include_self=False) for how in ("mean", "amax")], 1
+    )
