@@ -2,7 +2,7 @@
 
 import resource
 from collections.abc import Callable
-from time import perf_counter, process_time
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,4 +171,4 @@ class _WaitProbe:
 
     @staticmethod
     def _clocks() -> np.ndarray:
-        return np.array([perf_counter(), process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw])
+        return np.array([perf_counter(), thread_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw])
