@@ -1,5 +1,6 @@
 """The interface between algorithms and networks. NumPy goes in and out."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -138,6 +139,10 @@ class Architecture(ABC):
 
     def set_optimizer_state(self, state: dict[str, np.ndarray]) -> None:  # noqa: B027
         """Take back what `get_optimizer_state` returned."""
+
+    def _in_charge(self) -> contextlib.AbstractContextManager[None]:
+        """Held while `train` runs, when the network may change settings of the whole process."""
+        return contextlib.nullcontext()
 
 
 ArchitectureFactory = Callable[[AgentParameters, SpacesDefinition, str], Architecture]

@@ -78,7 +78,10 @@ def train(
             else:
                 folder.write_checkpoint(trainer.agent._state())  # First, so that every run has one.
             folder.write_settings(settings)
-            with contextlib.closing(Metrics(folder, settings.steps, history)) as metrics:
+            with (
+                contextlib.closing(Metrics(folder, settings.steps, history)) as metrics,
+                trainer.agent.network._in_charge(),
+            ):
                 _run(trainer, folder, metrics, settings, progress)
     return trainer.agent
 

@@ -1,7 +1,8 @@
 """`Architecture` in PyTorch."""
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from vecrt.learning.networks.model import Model
 from vecrt.learning.networks.tensors import as_tensor, to_tensors
 from vecrt.learning.normalization import is_image
 from vecrt.learning.parameters import DQNParameters
+
+_SMALL = 100_000  # Parameters.
 
 
 class TorchArchitecture(Architecture):
@@ -54,13 +57,25 @@ class TorchArchitecture(Architecture):
             self.optimizer = torch.optim.Adam([self._flat], self.learning_rate, eps=1e-5, fused=True)
         return self.get_weights()
 
+    def _is_heavy(self) -> bool:
+        return any(
+            is_image(leaf.space) or isinstance(leaf.space, spaces.Graph) for leaf in self._layout.leaves
+        )
+
+    @contextlib.contextmanager
+    def _in_charge(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        if not self._is_heavy() and len(self._flat) < _SMALL:
+            torch.set_num_threads(1)  # Others would gain nothing, and spin on the workers' cores.
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
     def _choose_device(self) -> torch.device:
         name = self.network_parameters.device
         if name == "auto":  # A small perceptron runs faster where its inputs are.
-            heavy = any(
-                is_image(leaf.space) or isinstance(leaf.space, spaces.Graph) for leaf in self._layout.leaves
-            )
-            name = "cuda" if heavy and torch.cuda.is_available() else "cpu"
+            name = "cuda" if self._is_heavy() and torch.cuda.is_available() else "cpu"
         if name.startswith("cuda") and not torch.cuda.is_available():
             raise ValueError(f"`device` is {name!r}, but torch finds no CUDA device")
         return torch.device(name)
