@@ -110,10 +110,7 @@ def _given(**values: Any) -> dict[str, Any]:
 def _connection(address: str, nodes: int, cpus: int) -> contextlib.AbstractContextManager[Any]:
     if address == "local":
         return cluster.local_cluster(nodes, cpus_per_node=cpus)
-    cluster.require_ray()
-    from vecrt.cluster.connection import connect
-
-    connect(address)
+    cluster._connect(address)
     return contextlib.nullcontext()
 
 

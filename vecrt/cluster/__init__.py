@@ -1,0 +1,31 @@
+"""The vector env, the pool and the learners on a Ray cluster. Ray is imported on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vecrt.cluster.envs import RayPool, RayVectorEnv
+    from vecrt.cluster.local import LocalCluster, local_cluster
+    from vecrt.cluster.training import train
+
+__all__ = ["LocalCluster", "RayPool", "RayVectorEnv", "local_cluster", "train"]
+
+_LAZY = {
+    "LocalCluster": "local",
+    "RayPool": "envs",
+    "RayVectorEnv": "envs",
+    "local_cluster": "local",
+    "train": "training",
+    "_connect": "connection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'vecrt.cluster' has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"vecrt.cluster.{_LAZY[name]}"), name.lstrip("_"))
+    except ModuleNotFoundError as error:
+        extras = "ray,torch" if name in ("train", "_connect") else "ray"
+        hint = f"{error}: this needs vecrt[{extras}]. In a clone, run: pip install '.[{extras}]'"
+        raise ModuleNotFoundError(hint, name=error.name) from error

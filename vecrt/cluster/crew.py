@@ -1,0 +1,169 @@
+"""The actors of a training run, each with its envs and a copy of the agent."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+
+from vecrt.batching import pickling
+from vecrt.cluster.placement import MISSING_MODULE, Needs, Placement, explain_loss
+from vecrt.learning.agent import Experience, Snapshot
+from vecrt.learning.architecture import Losses, SpacesDefinition
+from vecrt.learning.normalization import Moments
+from vecrt.learning.ppo import PPO, Samples
+from vecrt.learning.trainers import Job, LocalTrainer
+from vecrt.runtime.backend import divide
+from vecrt.runtime.errors import WorkerError
+from vecrt.runtime.factories import Factories, pickle_registry
+from vecrt.runtime.fleet import CLOSE_SECONDS
+
+logger = logging.getLogger("vecrt")
+
+
+class Member:
+    """The actor. Weights reach it as references, which Ray resolves from the object store."""
+
+    def start(self, job: bytes, stream: tuple[int, ...]) -> SpacesDefinition:
+        factories, rest = pickling.loads(job)  # Here, so that a missing module is this call's error.
+        self._trainer = LocalTrainer(dataclasses.replace(rest, factory=factories.load()[0]), stream)
+        self._agent = self._trainer.agent
+        return self._trainer.spaces
+
+    def collect(self, snapshot: Snapshot) -> Experience:
+        self._agent._follow(snapshot)
+        return self._agent.collect(self._trainer.collector)
+
+    def collect_and_keep(self, snapshot: Snapshot) -> Experience:
+        """The samples stay here. The moments of their advantages go in their place."""
+        experience = self.collect(snapshot)
+        self._samples: Samples = experience.samples
+        return experience._replace(samples=Moments.of(self._samples.targets.advantages))
+
+    def shuffle(self, advantages: Moments, count: int) -> None:
+        assert isinstance(self._agent, PPO)
+        self._batches: Iterator[Samples] = self._agent._minibatches(self._samples, advantages, count)
+
+    def gradients(self, weights: list[np.ndarray]) -> tuple[int, list[np.ndarray], Losses] | None:
+        """The rows, the gradients and the losses of this actor's part of the next minibatch."""
+        inputs, targets = next(self._batches)
+        if not len(targets.actions):
+            return None
+        network = self._agent.network
+        network.set_weights(weights)
+        network.reset_accumulated_gradients()
+        losses = network.accumulate_gradients(inputs, targets)
+        return len(targets.actions), network.accumulated_gradients, losses
+
+    def close(self, grace: float) -> None:
+        self._trainer.close()
+
+
+_MEMBER = ray.remote(Member)
+
+
+@dataclass(eq=False)
+class Seat:
+    """A bundle's present actor. A lost one is replaced by a new `Seat`."""
+
+    index: int
+    restarts: int
+    handle: Any
+    starting: Any
+
+
+class Crew:
+    """Keeps the actors going. Training never waits for a replacement while another actor is left."""
+
+    def __init__(self, job: Job, needs: Needs, max_restarts: int) -> None:
+        self._placement = Placement(needs, job.num_envs)
+        self._max_restarts = max_restarts
+        self._shares = divide(range(job.num_envs), self._placement.count)
+        # On one CPU the envs step in the actor itself, unless they have to be killed or replaced.
+        isolated = needs.cores > 1 or any(
+            map(job.vector_kwargs.get, ("step_timeout", "recycle_steps", "recycle_bytes"))
+        )
+        main = job.parameters.network_wrappers["main"]
+        # Only the global copy clips, so that the actors' gradients add up to a single learner's.
+        main = dataclasses.replace(main, max_grad_norm=None, device="auto" if needs.gpus_per_actor else "cpu")
+        self._job = dataclasses.replace(
+            job,
+            parameters=dataclasses.replace(job.parameters, network_wrappers={"main": main}),
+            vector_kwargs={"num_workers": needs.cores if isolated else 0, **job.vector_kwargs},
+        )
+        self._factories = Factories([job.factory], functools.cache(pickle_registry))
+        self._seats: list[Seat] = []
+        try:
+            self._seats = [self._launch(index, 0) for index in range(self._placement.count)]
+            self.spaces: SpacesDefinition = self._first_spaces()
+        except BaseException:
+            self.close()
+            raise
+
+    def _launch(self, index: int, restarts: int) -> Seat:
+        handle = self._placement.launch(_MEMBER, index)
+        job = dataclasses.replace(self._job, num_envs=len(self._shares[index]))
+        pickled = pickling.dumps((self._factories, job))
+        return Seat(index, restarts, handle, handle.start.remote(pickled, (index, restarts)))
+
+    def _first_spaces(self) -> SpacesDefinition:
+        while not (found := self.gather({seat: seat.starting for seat in self._seats})):
+            pass
+        return next(iter(found.values()))
+
+    def ready(self) -> list[Seat]:
+        """The actors that can take work. It waits only if there are none."""
+        timeout = 0.0
+        while True:
+            starting = {seat.starting: seat for seat in self._seats if seat.starting is not None}
+            if starting:
+                done, _ = ray.wait(list(starting), num_returns=len(starting), timeout=timeout)
+                for seat in self.gather({starting[call]: call for call in done}):
+                    seat.starting = None
+            if seats := [seat for seat in self._seats if seat.starting is None]:
+                self._placement.found_room()
+                return seats
+            self._placement.check_room()
+            timeout = 0.5
+
+    def gather(self, calls: dict[Seat, Any]) -> dict[Seat, Any]:
+        """Return the results of the actors that are not lost. An error in an env or a network is raised."""
+        results = {}
+        for seat, call in calls.items():
+            if seat not in self._seats:
+                continue
+            try:
+                while seat.starting is not None and not ray.wait([call], timeout=0.5)[0]:
+                    self._placement.check_room()
+                results[seat] = ray.get(call)
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, ImportError):
+                    raise ImportError(f"{error.cause} on a Ray node. {MISSING_MODULE}") from error
+                if not isinstance(error.cause, WorkerError | ray.exceptions.RayError):
+                    raise error.cause from error
+                self._replace(seat, error.cause)
+            except ray.exceptions.RayError as error:
+                self._replace(seat, error)
+        return results
+
+    def _replace(self, seat: Seat, error: BaseException) -> None:
+        loss = explain_loss(f"actor {seat.index}", error)
+        ray.kill(seat.handle)
+        self._seats.remove(seat)
+        if seat.restarts < self._max_restarts:
+            logger.warning("restart %d of %d: %s", seat.restarts + 1, self._max_restarts, loss)
+            self._seats.append(self._launch(seat.index, seat.restarts + 1))
+            self._seats.sort(key=lambda each: each.index)
+        elif self._seats:
+            logger.warning("going on with %d actors: %s", len(self._seats), loss)
+        else:
+            loss.add_note(f"No actor is left, and max_actor_restarts={self._max_restarts} is spent.")
+            raise loss from error
+
+    def close(self) -> None:
+        seats, self._seats = self._seats, []
+        self._placement.release([seat.handle for seat in seats if seat.starting is None], CLOSE_SECONDS)

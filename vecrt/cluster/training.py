@@ -1,0 +1,138 @@
+"""Training with the envs, and a copy of the policy beside them, on Ray actors."""
+
+import functools
+import math
+import os
+from collections import deque
+from typing import Any, Literal
+
+import numpy as np
+import ray
+
+from vecrt.cluster.crew import Crew, Seat
+from vecrt.cluster.placement import Needs
+from vecrt.learning import training
+from vecrt.learning.agent import Agent, mean_losses
+from vecrt.learning.architecture import Losses
+from vecrt.learning.normalization import Moments
+from vecrt.learning.parameters import PPOParameters
+from vecrt.learning.ppo import PPO
+from vecrt.learning.settings import make_agent
+from vecrt.learning.trainers import Job, Update
+from vecrt.runtime.factories import Factory
+from vecrt.runtime.options import check_count
+
+
+def train(
+    env: str | Factory,
+    out: str | os.PathLike[str],
+    *,
+    mode: Literal["rollouts", "gradients"] = "rollouts",
+    max_lag: int = 1,
+    max_actor_restarts: int = 10,
+    num_actors: int | None = None,
+    cpus_per_actor: float = 1,
+    gpus_per_actor: float = 0,
+    resources: dict[str, float] | None = None,
+    runtime_env: dict[str, Any] | None = None,
+    placement_timeout: float = 10.0,
+    **settings: Any,
+) -> Agent:
+    """`vecrt.learning.train`, which takes the `settings`, with `num_envs` divided among actors.
+
+    Args:
+        mode: What actors return. With "gradients", for PPO, their samples never leave them.
+        max_lag: By how many updates the weights behind a rollout may be old. 0 takes turns with the learner.
+        max_actor_restarts: How often each actor may be replaced. After that the others go on without it.
+
+    The other arguments are those of `RayVectorEnv`.
+    """
+    if mode not in ("rollouts", "gradients"):
+        raise ValueError(f"`mode` must be 'rollouts' or 'gradients', got {mode!r}")
+    check_count("max_lag", max_lag, 0, optional=False)
+    check_count("max_actor_restarts", max_actor_restarts, 0, optional=False)
+    needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources, runtime_env, placement_timeout)
+
+    def trainer(job: Job) -> RolloutTrainer | GradientTrainer:
+        if mode == "rollouts":
+            return RolloutTrainer(job, Crew(job, needs, max_actor_restarts), max_lag)
+        if not isinstance(job.parameters.algorithm, PPOParameters):
+            raise ValueError(
+                "the mode 'gradients' is for PPO: DQN keeps one replay buffer, so use 'rollouts'"
+            )
+        return GradientTrainer(job, Crew(job, needs, max_actor_restarts))
+
+    return training.train(env, out, _trainer=trainer, **settings)
+
+
+class _Leader:
+    """The global copy of the agent, and its crew."""
+
+    def __init__(self, job: Job, crew: Crew) -> None:
+        self._crew = crew
+        try:
+            self.agent = make_agent(job.architecture, job.parameters, crew.spaces, "global")
+            self.agent._reseed(job.first_step)
+        except BaseException:
+            crew.close()
+            raise
+
+    def close(self) -> None:
+        self._crew.close()
+
+
+class RolloutTrainer(_Leader):
+    """Keeps `max_lag` rounds of rollouts under way while it learns from the oldest."""
+
+    def __init__(self, job: Job, crew: Crew, max_lag: int) -> None:
+        super().__init__(job, crew)
+        self._max_lag = max_lag
+        self._rounds: deque[dict[Seat, Any]] = deque()
+
+    def update(self) -> Update:
+        snapshot = ray.put(self.agent._snapshot())
+        while len(self._rounds) <= self._max_lag:
+            self._rounds.append({seat: seat.handle.collect.remote(snapshot) for seat in self._crew.ready()})
+        experiences = list(self._crew.gather(self._rounds.popleft()).values())
+        return experiences, self.agent.learn(experiences) if experiences else {}
+
+
+class GradientTrainer(_Leader):
+    """Each minibatch is spread over the actors. The mean of their gradients is weighted by their rows."""
+
+    def update(self) -> Update:
+        agent, crew = self.agent, self._crew
+        assert isinstance(agent, PPO)
+        snapshot = ray.put(agent._snapshot())
+        found = crew.gather({seat: seat.handle.collect_and_keep.remote(snapshot) for seat in crew.ready()})
+        experiences, seats = list(found.values()), list(found)
+        agent._begin_update(experiences)
+        advantages = functools.reduce(Moments.merge, [each.samples for each in experiences], Moments())
+        count = agent._batches_per_epoch(advantages)
+        for seat in seats:
+            seat.handle.shuffle.remote(advantages, count)
+        steps = []
+        for _ in range(agent._settings.epochs * count):
+            weights = ray.put(agent.network.get_weights())
+            parts = crew.gather({seat: seat.handle.gradients.remote(weights) for seat in seats})
+            seats = list(parts)
+            if any(parts.values()):
+                steps.append(self._apply(*zip(*filter(None, parts.values()))))
+        return experiences, mean_losses(steps)
+
+    def _apply(self, rows: Any, gradients: Any, losses: Any) -> Losses:
+        network = self.agent.network
+        shares = [count / sum(rows) for count in rows]
+
+        def mean(values: Any) -> Any:
+            return sum(share * value for share, value in zip(shares, values))
+
+        joined = [mean(arrays) for arrays in zip(*gradients)]
+        norm = math.sqrt(sum(float(np.square(array).sum()) for array in joined))
+        limit = network.network_parameters.max_grad_norm
+        network.apply_gradients(joined, limit / norm if limit is not None and norm > limit else 1.0)
+        totals, parts, _, extras = zip(*losses)
+        named = [
+            {name: mean([each[name] for each in dicts]) for name in dicts[0]} for dicts in (parts, extras)
+        ]
+        return Losses(mean(totals), named[0], norm, named[1])
