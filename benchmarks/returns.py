@@ -1,0 +1,93 @@
+"""Train on each task with three seeds, and report the evaluation returns beside their targets."""
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import vecrt
+from examples import graph_env, shortest_path
+
+
+class Task(NamedTuple):
+    arguments: dict[str, Any]
+    steps: int
+    target: float
+    of_mean: bool = False
+    episodes: int = 100
+
+
+TASKS = {
+    "cartpole": Task({"env": "CartPole-v1"}, 60_000, 475),
+    "pendulum": Task({"env": "Pendulum-v1"}, 200_000, -250, of_mean=True),
+    "acrobot": Task({"env": "Acrobot-v1", "algo": "dqn"}, 100_000, -100, of_mean=True),
+    "blackjack": Task({"env": "Blackjack-v1"}, 50_000, -0.08, episodes=20_000),
+    "minigrid": Task(
+        {"env": "minigrid:MiniGrid-Empty-Random-6x6-v0", "hyperparameters": {"ignore": ["mission"]}},
+        40_000,
+        0.9,
+    ),
+    "shortest-path": Task(shortest_path.TASK, 30_000, -2.5, episodes=500),
+    "hub": Task({"env": "examples.graph_env:Hub-v0", "hyperparameters": {"node_actions": True}}, 20_000, 4.0),
+    "hopper": Task({"env": "Hopper-v5"}, 1_000_000, 2000, of_mean=True, episodes=32),
+}
+LARGER = (20, 30)
+
+
+def run(name: str, seed: int) -> list[float]:
+    """One run on one core, so that several can share a machine."""
+    import torch
+
+    torch.set_num_threads(1)
+    task = TASKS[name]
+    with tempfile.TemporaryDirectory() as out:
+        vecrt.learning.train(
+            out=out, steps=task.steps, seed=seed, vector_kwargs={"num_workers": 0}, **task.arguments
+        )
+        cases = [{}, {"sizes": LARGER}] if name == "hub" else [{}]
+        return [
+            vecrt.learning.evaluate(out, task.episodes, num_workers=0, env_kwargs=case)["mean_return"]
+            for case in cases
+        ]
+
+
+def random_return(env: graph_env.Hub) -> float:
+    """That of picking among the nodes that exist."""
+    rng, total = np.random.default_rng(0), 0.0
+    for seed in range(500):
+        env.reset(seed=seed)
+        total += sum(env.step(rng.integers(env.size))[1] for _ in range(5))
+    return total / 500
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=" ".join(TASKS))
+    parser.add_argument("--jobs", type=int, default=2)
+    arguments = parser.parse_args()
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+        futures = {name: [pool.submit(run, name, seed) for seed in range(3)] for name in arguments.tasks}
+        for name, runs in futures.items():
+            task = TASKS[name]
+            returns, *larger = zip(*[future.result() for future in runs])
+            score = statistics.mean(returns) if task.of_mean else min(returns)
+            print(
+                f"{name}, {task.steps:,} steps: {', '.join(f'{value:.4g}' for value in returns)};",
+                f"{'mean' if task.of_mean else 'lowest'} {score:.4g}, target {task.target}:",
+                "met" if score >= task.target else "MISSED",
+                flush=True,
+            )
+            if larger:
+                chance = [random_return(graph_env.Hub()), random_return(graph_env.Hub(LARGER))]
+                print(
+                    f"  on {LARGER} nodes: {np.round(larger[0], 2)}; at random: {np.round(chance, 2)}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

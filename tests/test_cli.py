@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.checks import ROOT, run_script
+
+
+def vecrt(*arguments, cwd=ROOT):
+    return subprocess.run(
+        [sys.executable, "-m", "vecrt", *map(str, arguments)], capture_output=True, text=True, cwd=cwd
+    )
+
+
+def test_bench_prints_json_for_an_env_of_the_users_own():
+    report = json.loads(
+        vecrt("bench", "examples.graph_env:Hub-v0", "--num-envs", 2, "--seconds", 0.05, "--json").stdout
+    )
+    assert set(report["steps_per_second"]) == {"vecrt", "sync", "async", "limit"}
+    assert min(report["steps_per_second"].values()) > 0
+
+
+def test_bench_suggests_more_workers_for_envs_that_wait(tmp_path):
+    source = f"""if True:
+        import sys, gymnasium
+        sys.path.append({str(ROOT)!r})
+        from tests.envs import Counter
+        class Slow(Counter):
+            action_space = gymnasium.spaces.Discrete(1)
+        gymnasium.register("Slow-v0", Slow)
+    """
+    (tmp_path / "own.py").write_text(source)
+    arguments = "--num-envs", 4, "--num-workers", 1, "--seconds", 0.05, "--env-kwarg", "pause=0.01"
+    out = vecrt("bench", "own:Slow-v0", *arguments, cwd=tmp_path).stdout
+    assert "Gymnasium Async" in out and "Suggested: num_workers=4 (the envs mostly wait" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "CartPol-v1"], "Did you mean: `CartPole`"),
+        (["bench", "nowhere:Thing-v0"], "No module named 'nowhere'"),
+        (["bench", "CartPole-v1", "--env-kwarg", "size"], "takes KEY=VALUE"),
+        (["train", "CartPole-v1", "--num-actors", 2], "--num-actors needs --ray"),
+        (["evaluate", "nowhere"], "there is no run in nowhere"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    result = vecrt(*arguments)
+    assert result.returncode == 1 and message in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+def test_train_and_evaluate(tmp_path):
+    source = """
+        import contextlib, vecrt.cli
+        options = "--steps 200 --num-envs 2 --set hidden_sizes=8,8 --set anneal=false --env-kwarg g=5.0".split()
+        with contextlib.redirect_stderr(open("log", "w")):
+            wrapper = ["--wrapper", "TimeLimit(max_episode_steps=7)"]
+            vecrt.cli.app(["train", "Pendulum-v1", *options, *wrapper], standalone_mode=False)
+        vecrt.cli.app(["evaluate", "runs/Pendulum-v1", "--episodes", "3", "--json"])
+    """
+    result = json.loads(run_script(tmp_path, source))
+    assert result["lengths"] == [7] * 3 and result["mean_return"] < 0
+    assert "steps/s" in (tmp_path / "log").read_text()
+    settings = json.loads((tmp_path / "runs/Pendulum-v1/run.json").read_text())
+    assert settings["env_kwargs"] == {"g": "5.0"}
+    assert settings["hyperparameters"].items() >= {"hidden_sizes": [8, 8], "anneal": False}.items()
+
+
+def test_a_missing_extra_says_what_to_install(tmp_path):
+    source = """
+        import sys
+        sys.modules.update(ray=None, torch=None)
+        import vecrt
+        for module, name in ((vecrt.cluster, "RayVectorEnv"), (vecrt.learning, "TorchArchitecture")):
+            try:
+                getattr(module, name)
+            except ImportError as error:
+                print(str(error).split()[-1])
+    """
+    assert run_script(tmp_path, source).split() == ["'.[ray]'", "'.[torch]'"]

@@ -1,0 +1,90 @@
+"""Counters observe (name, episode, step) and pay 1 a step. Here a state's value is 10 x its step, plus 1."""
+
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import vecrt
+from tests.checks import run_script
+from tests.envs import GRAPH, Counter, Sampler, counters, fault
+from vecrt.batching.layout import Layout
+from vecrt.learning import Collector
+from vecrt.learning.normalization import Moments
+from vecrt.learning.replay import Replay, Transitions
+
+modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
+
+
+def idle(observations, masks):
+    return np.zeros(len(observations), np.int64)
+
+
+def advantages(rollout):
+    found = rollout.advantages(10.0 * rollout.observations[:, 2] + 1, gamma=0.5, gae_lambda=0.5)
+    return [column[valid].tolist() for column, valid in zip(found.T, rollout.valid.T)]
+
+
+@modes
+@pytest.mark.parametrize("kind", [vecrt.AsyncVectorEnv, SyncVectorEnv])
+def test_advantages_by_hand(kind, mode):
+    envs = kind([lambda: Counter(length=2), lambda: Counter(length=2, truncates=True)], autoreset_mode=mode)
+    rollout = Collector(envs).collect(idle, 4 if mode is AutoresetMode.NEXT_STEP else 3)
+    envs.close()
+    # A first step: 1 + 11/2 - 1 = 5.5. A last one: 1 - 11 = -10, or if truncated 1 + 21/2 - 11 = 0.5.
+    assert advantages(rollout) == [[5.5 - 10 / 4, -10, 5.5], [5.5 + 0.5 / 4, 0.5, 5.5]]
+    assert rollout.episode_returns.tolist() == rollout.episode_lengths.tolist() == [2, 2]
+
+
+@modes
+def test_the_step_lost_in_a_restart_is_left_out(mode):
+    actions = iter([[0], fault(1, 0, "raise"), [0], [0]])
+    with vecrt.AsyncVectorEnv(counters(1), autoreset_mode=mode, max_restarts=1) as envs:
+        rollout = Collector(envs).collect(
+            lambda *_: np.array(next(actions)), 3 + (mode is AutoresetMode.NEXT_STEP)
+        )
+    assert advantages(rollout) == [[5.5, 5.5]]
+    assert len(rollout.episode_returns) == 0
+
+
+@modes
+def test_episodes_run_on_across_rollouts(mode):
+    collector = Collector(SyncVectorEnv(counters(1, length=3), autoreset_mode=mode))
+    rollouts = [collector.collect(idle, 1) for _ in range(8)]
+    assert np.concatenate([each.episode_returns for each in rollouts]).tolist() == [3, 3]
+    assert [each.observations[0, 2] for each in rollouts if each.valid.all()][:6] == [0, 1, 2, 0, 1, 2]
+
+
+@modes
+def test_graphs_are_stored_packed(mode):
+    rollout = Collector(SyncVectorEnv([lambda: Sampler(GRAPH)] * 2, autoreset_mode=mode), seed=0).collect(
+        idle, 12
+    )
+    assert isinstance(rollout.observations, vecrt.GraphBatch)
+    assert len(rollout.observations) == rollout.next_rows.max() + 1
+
+
+def test_replay_sums_rewards_up_to_the_end_of_an_episode():
+    envs = SyncVectorEnv(counters(1, length=3), autoreset_mode=AutoresetMode.SAME_STEP)
+    collector, replay = Collector(envs), Replay(Layout(envs.single_observation_space), 48)
+    for _ in range(40):
+        replay.add(Transitions.of(collector.collect(idle, 3), gamma=0.5, return_steps=2))
+    drawn = replay.sample(200, np.random.default_rng(0))
+    steps = drawn.observations[:, 2]
+    found = set(zip(steps[drawn.rows], steps[drawn.next_rows], drawn.rewards, drawn.discounts))
+    assert found == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0), (2, 3, 1, 0)}
+    assert len(replay) == 48 and drawn.observations[drawn.rows, 1].min() == 24
+
+
+def test_merged_moments_equal_those_of_all_rows():
+    rows = np.random.default_rng(0).normal(5, 3, (30, 2))
+    merged = Moments().merge(Moments.of(rows[:7])).merge(Moments.of(rows[7:]))
+    np.testing.assert_allclose([merged.mean, merged.variance], [rows.mean(0), rows.var(0)])
+
+
+def test_an_architecture_without_torch_learns(tmp_path):
+    source = """
+        import runpy, sys
+        sys.modules.update(torch=None, ray=None)
+        runpy.run_module("examples.numpy_architecture", run_name="__main__")
+    """
+    assert float(run_script(tmp_path, source).split()[-1]) > 100

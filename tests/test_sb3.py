@@ -1,0 +1,53 @@
+import functools
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from tests.checks import assert_same
+from tests.envs import Sampler, box, counters
+from vecrt.learning.sb3 import SubprocVecEnv
+
+
+def test_ppo_ends_with_identical_weights():
+    weights = []
+    for kind in (DummyVecEnv, SubprocVecEnv):
+        envs = make_vec_env("CartPole-v1", 3, vec_env_cls=kind, env_kwargs={"max_episode_steps": 20})
+        model = PPO("MlpPolicy", envs, n_steps=64, batch_size=96, n_epochs=2, seed=0, device="cpu").learn(500)
+        weights.append(model.policy.state_dict())
+        envs.close()
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("space", [box(2), spaces.Dict(a=box(1), b=spaces.Discrete(3))], ids=["box", "dict"])
+def test_results_equal_the_dummys(space):
+    results = []
+    for kind in (DummyVecEnv, SubprocVecEnv):
+        envs = kind([functools.partial(Sampler, space)] * 3)
+        envs.seed(4)
+        envs.set_options([{"level": 1}, {}, {"level": 2}])
+        seen = [(envs.reset(), None, None, None, list(envs.reset_infos))]
+        seen += [(*envs.step(np.array([0, 1, 2])), list(envs.reset_infos)) for _ in range(15)]
+        results.append([(dict(first) if isinstance(first, dict) else first, *rest) for first, *rest in seen])
+        envs.close()
+    assert_same(results[1], results[0])
+
+
+def test_attributes_methods_and_images():
+    envs = SubprocVecEnv([lambda make=make: Monitor(make()) for make in counters(3)])
+    envs.reset()
+    envs.set_attr("gain", [1, 2], indices=[0, 2])
+    assert envs.get_attr("gain") == [[1, 2], 1.0, [1, 2]]
+    assert envs.env_method("add", 10, indices=1, b=100) == [111]
+    assert envs.has_attr("gain") and not envs.has_attr("nothing")
+    assert envs.env_is_wrapped(Monitor) == [True] * 3
+    assert envs.env_is_wrapped(gymnasium.wrappers.TimeLimit, [0]) == [False]
+    assert [image[0, 0, 0] for image in envs.get_images()] == [0, 1, 2]
+    envs.close()
+    assert envs.closed and not any(process.is_alive() for process in envs.processes)
