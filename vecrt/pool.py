@@ -66,7 +66,7 @@ class Pool(Client):
             recycle_steps=recycle_steps,
             recycle_bytes=recycle_bytes,
         )
-        backend = local_backend(len(factories), options, num_workers, False, context, True)
+        backend = local_backend(len(factories), options, num_workers, False, context, True, first_ready=True)
         self._start(factories, backend, options, batch_size)
 
     def _start(self, factories: list[Factory], backend: Backend, options: Options, size: int | None) -> None:

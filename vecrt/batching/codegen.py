@@ -39,7 +39,7 @@ def make_build(space: spaces.Space[Any]) -> Callable[[Sequence[Any]], Any]:
 
 
 def make_write(space: spaces.Space[Any], leaves: Sequence[Leaf], root: str) -> Callable[[Any, Any], None]:
-    """Return `write(row, value)`. A row has an array for each array leaf and a one-item list for the rest."""
+    """Return `write(row, value)`. `Layout.row` makes the rows."""
     names: dict[str, Any] = {"ndarray": np.ndarray, "explain": lambda value: split(space, value, root)}
     fetch: list[str] = []
     found: list[str] = []
@@ -60,9 +60,14 @@ def make_write(space: spaces.Space[Any], leaves: Sequence[Leaf], root: str) -> C
     if fetch:
         lines = ["try:", *(f"    {line}" for line in fetch)]
         lines += ["except (LookupError, TypeError):", "    explain(value)", "    raise"]
+    view = itertools.count(len(leaves))
     for index, (leaf, x) in enumerate(zip(leaves, found)):
         if not isinstance(leaf, ArrayLeaf):
             lines.append(f"row[{index}][0] = {x}")
+            continue
+        store = _bind(names, leaf.store)
+        if leaf.is_vector:
+            lines += [f"try: row[{next(view)}][:] = {x}", f"except Exception: {store}(row[{index}], {x})"]
             continue
         if leaf.shape:
             fits = f"type({x}) is ndarray and {x}.shape == {leaf.shape} and {x}.dtype is "
@@ -74,5 +79,5 @@ def make_write(space: spaces.Space[Any], leaves: Sequence[Leaf], root: str) -> C
                 fits += f" or type({x}) is int and {limits.min} <= {x} <= {limits.max}"
         # NumPy skips the copy when an env drew in place, since source and target are then the same.
         lines.append(f"if {fits}: row[{index}][...] = {x}")
-        lines.append(f"else: {_bind(names, leaf.store)}(row[{index}], {x})")
+        lines.append(f"else: {store}(row[{index}], {x})")
     return define("write", "row, value", lines, names)

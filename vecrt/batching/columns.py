@@ -6,8 +6,9 @@ leaves either. Only a type that no Gymnasium space produces is pickled.
 """
 
 import marshal
+import operator
 from collections.abc import Sequence
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ Column = tuple[Any, ...]
 _PLAIN, _ARRAYS, _SCALARS, _GRAPHS, _TUPLES, _LISTS, _DICTS, _MIXED, _PICKLED = range(9)
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _ALIGNMENT = 16
+_shape_of, _dtype_of, _size_of = map(operator.attrgetter, ("shape", "dtype", "nbytes"))
 
 
 class Encoder:
@@ -59,19 +61,21 @@ class Encoder:
         return self.pickled(values)
 
     def _arrays(self, values: Sequence[np.ndarray]) -> Column:
-        forms = [(value.dtype, value.ndim, value.shape[1:]) for value in values]
-        if forms.count(forms[0]) != len(forms):
-            return self._mixed(values, forms)
-        dtype, ndim, tail = forms[0]
+        first = values[0]
+        dtype, tail = first.dtype, first.shape[1:]
+        # Through sets, the loop is over the few shapes that occur and not over the arrays.
+        forms = {(len(shape), shape[1:]) for shape in set(map(_shape_of, values))}
+        if len(forms) > 1 or len(set(map(_dtype_of, values))) > 1:
+            return self._mixed(values, [(value.dtype, value.ndim, value.shape[1:]) for value in values])
         if dtype.kind not in "biufc":
             return self.pickled(values)
         start = self._size
         self._parts += map(np.ascontiguousarray, values)
-        self._size += sum([value.nbytes for value in values])
+        self._size += sum(map(_size_of, values))
         if padding := -self._size % _ALIGNMENT:
             self._parts.append(bytes(padding))
             self._size += padding
-        lengths = list(map(len, values)) if ndim else len(values)
+        lengths = list(map(len, values)) if first.ndim else len(values)
         return _ARRAYS, dtype.str, tail, lengths, start
 
     def _dicts(self, values: Sequence[dict[Any, Any]]) -> Column:
@@ -127,4 +131,5 @@ def decode(column: Column, message: Any, copy: bool = True) -> list[Any]:
 
 
 def _cut(items: Any, lengths: list[int]) -> list[Any]:
-    return [items[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
+    stop = 0
+    return [items[stop : (stop := stop + length)] for length in lengths]

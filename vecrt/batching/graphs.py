@@ -24,7 +24,7 @@ def map_features(function: Callable[..., Any], *trees: Any) -> Any:
 
 def offsets_of(counts: Any) -> np.ndarray:
     offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+    np.add.accumulate(counts, dtype=np.int64, out=offsets[1:])
     return offsets
 
 

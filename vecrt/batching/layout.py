@@ -61,10 +61,14 @@ class Layout:
         return [parts[index] for index in self._order]
 
     def row(self, arrays: Sequence[np.ndarray], index: int, cells: Sequence[list[Any]]) -> Row:
-        """Address row `index` of a batch for `write`. Ragged values land in the one-item lists `cells`."""
+        """Address row `index` of a batch for `write`. Ragged values land in the one-item lists `cells`.
+
+        A row has a target for each leaf, and then a memory view of each that is a vector.
+        """
         writer = WriteAdapter()
         targets = []
         for array in arrays:
             writer.set_target(array, batch_index=index)
             targets.append(writer.array)
-        return tuple(self.interleave(targets, cells))
+        views = [target.data for target, leaf in zip(targets, self.fixed) if leaf.is_vector]
+        return (*self.interleave(targets, cells), *views)

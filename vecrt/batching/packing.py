@@ -94,8 +94,8 @@ def _join(
 ) -> tuple[np.ndarray, list[int]]:
     """Concatenate one array per graph, and note in `forms` how the empty ones were spelled."""
     try:
-        joined = np.concatenate(values)
-        if joined.shape[1:] == leaf.shape and joined.dtype == leaf.dtype:
+        joined = np.concatenate(values, dtype=leaf.dtype, casting="safe")
+        if joined.shape[1:] == leaf.shape:
             return joined, list(map(len, values))
     except (ValueError, TypeError):
         pass  # The loop below accepts the value or says what is wrong with it.

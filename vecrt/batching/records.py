@@ -108,6 +108,13 @@ class Block(NamedTuple):
     numbers: np.ndarray
     objects: list[list[bytes]]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each value batches as its column. Gymnasium boxes `np.bool_`, which is no `np.number`."""
+        return all(
+            [kind in (SCALAR, ARRAY) and detail is not np.bool_ for kind, detail, _ in self.fields.values()]
+        )
+
     def values(self, key: Any) -> list[Any]:
         """The values under `key`, one per record, as they were sent."""
         kind, detail, place = self.fields[key]

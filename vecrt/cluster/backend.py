@@ -70,7 +70,7 @@ class RayBackend:
         if actor.handle is None:
             # Only a process of its own can be timed out or recycled.
             inline = len(actor.spans) == 1 and options.step_timeout is None and not options.recycles
-            arguments = actor.spans, inline, options.step_timeout, self._needs.cores
+            arguments = actor.spans, inline, self._hurry, options.step_timeout, self._needs.cores
             actor.handle = self._placement.launch(_HOST, actor.index, *arguments)
         actor.starts[worker - actor.first] = factories
         actor.started.add(worker - actor.first)

@@ -36,8 +36,10 @@ def result_rows(board: Board, span: range, order: Order) -> list[np.ndarray]:
 class Host:
     """Runs the workers `spans`, which it numbers from 0."""
 
-    def __init__(self, spans: list[range], inline: bool, step_timeout: float | None, cores: int) -> None:
-        self._backend = LocalBackend(spans, inline, step_timeout=step_timeout, cores=cores)
+    def __init__(
+        self, spans: list[range], inline: bool, hurry: bool, step_timeout: float | None, cores: int
+    ) -> None:
+        self._backend = LocalBackend(spans, inline, hurry, step_timeout=step_timeout, cores=cores)
         self._board: Board | None = None
         self._running: dict[int, Order] = {}
         self._next_inspection = 0.0

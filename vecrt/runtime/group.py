@@ -1,10 +1,10 @@
 """Several envs, stepped one after another into their rows of a board. This is the only autoreset code."""
 
 import contextlib
+import functools
 import itertools
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,10 @@ from vecrt.runtime.board import Board
 from vecrt.runtime.factories import Factory
 from vecrt.runtime.progress import BUILD, OBSERVE, RESET, STEP, Progress
 from vecrt.runtime.protocol import Replacement, Reset
+from vecrt.runtime.stopwatch import Stopwatch
 from vecrt.sensing.in_place import InPlaceEnv, blank, find_in_place
 
-_RUNNING, _ENDED, _LOST = range(3)
+_RUNNING, _FLAGGED, _ENDED, _LOST = range(4)  # `_FLAGGED` runs, but its last step's flags are still set.
 
 Task = tuple[int, Row, Any]  # An env's index in the group, the row to fill, and its action or `Reset`.
 
@@ -62,7 +63,8 @@ class Group:
         self._mode = board.plan.autoreset_mode
         rows = board.rows(self.span)
         # Memory views take one number several times as fast as arrays do.
-        self._rewards, self._seconds = board.rewards[rows].data, board.seconds[rows].data
+        self._rewards = board.rewards[rows].data
+        self._watch = Stopwatch(board.seconds[rows])
         self._terminated, self._truncated = board.terminated[rows].data, board.truncated[rows].data
         self._cells: list[list[list[Any]]] = [[[None] for _ in layout.ragged] for _ in self._all]
         self._rows = [
@@ -88,7 +90,7 @@ class Group:
                 self._layout.write(rows[index], self._replaced[index].observation)
                 continue
             for new, old in zip(rows[index], self._rows[previous][index]):
-                if new is not old:
+                if type(new) is np.ndarray:
                     new[...] = old
         return self._run(self._reset, self._all, rows, map(resets.get, self._all))
 
@@ -114,11 +116,12 @@ class Group:
             self._infos.discard(index)
             position = indices.index(index)
             rest = itertools.islice(zip(indices, rows, inputs), position, None)
-            self._resume = lambda: self._run(loop, indices, rows, inputs, rest)
+            self._resume = functools.partial(self._run, loop, indices, rows, inputs, rest)
             raise
         finally:
-            for env in self._in_place.values():
-                env._vecrt_target = None
+            if self._in_place:
+                for env in self._in_place.values():
+                    env._vecrt_target = None
         return self._report(indices) if self._infos.records or self._layout.ragged else []
 
     def _aim(self, indices: Sequence[int], rows: Sequence[Row]) -> None:
@@ -128,45 +131,40 @@ class Group:
                 self._in_place[index]._vecrt_target = blank(self._layout, arrays)
 
     def _step(self, tasks: Iterator[Task]) -> None:
-        envs, states, write, add_info = self.envs, self._states, self._layout.write, self._infos.add
-        rewards, seconds, terminations, truncations = (
-            self._rewards,
-            self._seconds,
-            self._terminated,
-            self._truncated,
-        )
-        progress, first = self._progress.cells, self.span.start
+        envs, states, write, rewards = self.envs, self._states, self._layout.write, self._rewards
+        progress, first, add_info = self._progress.cells, self.span.start, self._infos.add
         progress[0] = STEP
-        started = perf_counter()
+        lap = self._watch.start()
         for index, row, action in tasks:
             progress[1] = index
             if states[index]:
-                observation, reward, terminated, truncated, info = self._instead_of_step(index)
+                observation, reward, terminated, truncated, info = self._after_end(index, action)
             else:
                 observation, reward, terminated, truncated, info = envs[index].step(action)
             try:
                 rewards[index] = reward
             except TypeError:
                 rewards[index] = _as_number(reward)
-            terminations[index] = terminated
-            truncations[index] = truncated
-            if terminated or truncated:
+            if terminated or truncated:  # Flags are written only when they change.
+                self._terminated[index], self._truncated[index] = terminated, truncated
+                states[index] = _ENDED
                 if self._mode is AutoresetMode.SAME_STEP:
+                    states[index] = _FLAGGED
                     add_info(first + index, {"final_obs": observation, "final_info": info})
                     observation, info = self._reset_env(index)
-                else:
-                    states[index] = _ENDED
             if info:
                 add_info(first + index, info)
             write(row, observation)
-            now = perf_counter()
-            seconds[index] += now - started
-            started = now
+            if lap:
+                lap(index)
+        self._watch.stop()
 
-    def _instead_of_step(self, index: int) -> tuple[Any, float, bool, bool, Any]:
-        lost = self._states[index] == _LOST
-        self._states[index] = _RUNNING
-        if lost:
+    def _after_end(self, index: int, action: Any) -> tuple[Any, Any, Any, Any, Any]:
+        state, self._states[index] = self._states[index], _RUNNING
+        self._terminated[index] = self._truncated[index] = False
+        if state == _FLAGGED:
+            return self.envs[index].step(action)
+        if state == _LOST:
             self._infos.add(self.span[index], {"restarted": True})
             return self._replaced.pop(index).observation, 0.0, False, True, {}
         observation, info = self._reset_env(index)
@@ -180,12 +178,12 @@ class Group:
         return observation, info
 
     def _reset(self, tasks: Iterator[Task]) -> None:
+        self._watch.start(each=True)
         for index, row, reset in tasks:
             if reset is None:
                 continue
             seed, pickled = reset
             self._progress.mark(RESET, index)
-            started = perf_counter()
             derived = self._seeds.pop(index, None)
             # Each env gets options of its own, as it would in a process of its own.
             options = None if pickled is None else pickling.loads(pickled)
@@ -199,7 +197,7 @@ class Group:
             if info:
                 self._infos.add(self.span[index], info)
             self._layout.write(row, observation)
-            self._seconds[index] += perf_counter() - started
+            self._watch.lap(index)
 
     def _report(self, indices: Sequence[int]) -> list[Any]:
         encoder = Encoder()
@@ -227,7 +225,7 @@ class Group:
             self.build(index)
             for name, value in replacement.attributes.items():
                 self.envs[index].set_wrapper_attr(name, pickling.loads(value))
-            self._states[index] = _RUNNING if replacement.observation is None else _LOST
+            self._states[index] = _FLAGGED if replacement.observation is None else _LOST
             self._replaced[index] = replacement
             self._seeds[index] = replacement.seed
             del self._unbuilt[index]

@@ -43,6 +43,7 @@ def launch(
     factories: Factories,
     channel: worker.Channel,
     threads: int,
+    home: int | None,
     daemon: bool,
 ) -> Any:
     """Return the started `multiprocess.Process`."""
@@ -55,7 +56,7 @@ def launch(
                 streams[fd] = Descriptor(os.dup(fd))
     with contextlib.suppress(TypeError) if method == "fork" else contextlib.nullcontext():
         factories.prepare()
-    surroundings = worker.Surroundings(dict(os.environ), system.affinity(), streams, threads)
+    surroundings = worker.Surroundings(dict(os.environ), system.affinity(), streams, threads, home)
     process = context.Process(
         target=worker.main,
         args=(span, board_envs, factories, channel, surroundings),

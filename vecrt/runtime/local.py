@@ -14,16 +14,19 @@ from vecrt.runtime.descriptors import Descriptor
 from vecrt.runtime.factories import Factories
 from vecrt.runtime.process import WorkerProcess
 from vecrt.runtime.progress import Progress
-from vecrt.runtime.protocol import LOST, SIZE_SHIFT, Order, Reply
+from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, Order, Reply
 from vecrt.runtime.server import Server
-from vecrt.runtime.signalling import Waiter
+from vecrt.runtime.signalling import FileBell, SemaphoreBell, Waiter
 
 _CHECK_SECONDS = 0.05
 _RETIRE_SECONDS = 3.0
 
 
 class LocalBackend:
-    """A `Backend`. With `inline`, the last worker runs in the caller, during `wait`."""
+    """A `Backend`. With `inline`, the last worker runs in the caller, during `wait`.
+
+    Unless the caller wants replies `first_ready`, it waits for the workers one after another, which is faster.
+    """
 
     scale_option = "num_workers"
 
@@ -31,6 +34,7 @@ class LocalBackend:
         self,
         spans: list[range],
         inline: bool,
+        first_ready: bool,
         context: str | None = None,
         daemon: bool = True,
         step_timeout: float | None = None,
@@ -45,8 +49,8 @@ class LocalBackend:
         self._step_timeout = step_timeout
         self._threads = max(1, (cores or system.usable_cores()) // len(spans))
         self._workers: dict[int, WorkerProcess] = {}
-        self._by_bell: dict[int, tuple[int, WorkerProcess]] = {}
-        self._waiter = Waiter()
+        self._by_bell: dict[int, tuple[int, FileBell]] = {}
+        self._waiter = Waiter() if first_ready or not system.is_linux() else None
         self._next_check = 0.0
         self._inline = len(spans) - 1 if inline else None
         self._server: Server | None = None
@@ -65,17 +69,30 @@ class LocalBackend:
             process.join_all([self._workers[worker]], _RETIRE_SECONDS)
             self._remove(worker)
         method = self._context or launch.default_start_method()
+        cores = sorted(system.affinity() or ())
+        fills_cores = len(self.spans) == len(cores) and self._inline is None
+        home = cores[worker] if fills_cores else None
         start = functools.partial(
-            launch.launch, method, span, self._envs, factories, threads=self._threads, daemon=self._daemon
+            launch.launch,
+            method,
+            span,
+            self._envs,
+            factories,
+            threads=self._threads,
+            home=home,
+            daemon=self._daemon,
         )
-        handle = self._workers[worker] = WorkerProcess(span, self.file, start)
-        self._by_bell[handle.replies.fileno()] = worker, handle
-        self._waiter.add(handle.replies)
+        bell = FileBell() if self._waiter else SemaphoreBell()
+        self._workers[worker] = WorkerProcess(span, self.file, bell, start)
+        if self._waiter and isinstance(bell, FileBell):
+            self._by_bell[bell.fileno()] = worker, bell
+            self._waiter.add(bell)
 
     def _remove(self, worker: int) -> None:
         handle = self._workers.pop(worker)
-        del self._by_bell[handle.replies.fileno()]
-        self._waiter.remove(handle.replies)
+        if self._waiter and isinstance(handle.replies, FileBell):
+            del self._by_bell[handle.replies.fileno()]
+            self._waiter.remove(handle.replies)
         handle.kill()
 
     def open_board(self, plan: Plan) -> Board:
@@ -97,13 +114,19 @@ class LocalBackend:
     def wait(self, timeout: float | None) -> list[Reply]:
         if self._inline_order is not None:
             return [self._run_inline(self._inline_order)]
+        patience = _CHECK_SECONDS if timeout is None else min(timeout, _CHECK_SECONDS)
         replies = []
-        for fd, _ in self._waiter.wait(_CHECK_SECONDS if timeout is None else min(timeout, _CHECK_SECONDS)):
-            worker, handle = self._by_bell[fd]
-            word = handle.replies.take()
-            handle.busy = False
-            size = word >> SIZE_SHIFT
-            replies.append((worker, word, handle.mailbox.read(size) if size else None))
+        if self._waiter:
+            for fd, _ in self._waiter.wait(patience):
+                worker, bell = self._by_bell[fd]
+                replies.append(self._workers[worker].receive(worker, bell.read()))
+        else:
+            deadline = monotonic() + patience
+            for worker, handle in self._workers.items():
+                if handle.busy:
+                    if word := handle.replies.take(patience):
+                        replies.append(handle.receive(worker, word))
+                    patience = max(0.0, deadline - monotonic()) if word & KIND_MASK == DONE else 0.0
         if monotonic() > self._next_check:
             replies += self._check()
         return replies
@@ -116,16 +139,17 @@ class LocalBackend:
 
     def _check(self) -> list[Reply]:
         """Find busy workers that are dead or hung. An idle one that died is found by its next order."""
-        losses: list[Reply] = []
-        rung = {fd for fd, _ in self._waiter.wait(0)}
+        replies: list[Reply] = []
         for worker, handle in list(self._workers.items()):
-            if handle.busy and handle.replies.fileno() not in rung:
-                error = handle.diagnose(self._step_timeout)
-                if error is not None:
-                    self._remove(worker)
-                    losses.append((worker, LOST, error))
+            if not handle.busy:
+                continue
+            if word := handle.replies.take(0):
+                replies.append(handle.receive(worker, word))
+            elif (error := handle.diagnose(self._step_timeout)) is not None:
+                self._remove(worker)
+                replies.append((worker, LOST, error))
         self._next_check = monotonic() + _CHECK_SECONDS
-        return losses
+        return replies
 
     def inspect(self, worker: int) -> tuple[int, int]:
         if worker == self._inline:

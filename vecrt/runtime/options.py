@@ -82,7 +82,13 @@ class Options:
 
 
 def local_backend(
-    n: int, options: Options, num_workers: int | None, caller_steps: bool, context: str | None, daemon: bool
+    n: int,
+    options: Options,
+    num_workers: int | None,
+    caller_steps: bool,
+    context: str | None,
+    daemon: bool,
+    first_ready: bool = False,
 ) -> LocalBackend:
     check_count("num_workers", num_workers, 0)
     if context not in (None, "fork", "forkserver", "spawn"):
@@ -93,4 +99,5 @@ def local_backend(
     if inline and options.recycles:
         raise ValueError("recycling replaces processes, so it cannot go with caller_steps or num_workers=0")
     spans = divide(range(n), max(1, min(num_workers, n)))
-    return LocalBackend(spans, inline, context, daemon, options.step_timeout)
+    first_ready = first_ready or options.max_concurrency is not None
+    return LocalBackend(spans, inline, first_ready, context, daemon, options.step_timeout)

@@ -13,8 +13,8 @@ from vecrt.runtime import progress, system
 from vecrt.runtime.descriptors import Descriptor
 from vecrt.runtime.errors import WaitTimeout, WorkerError, name_envs
 from vecrt.runtime.mailbox import Mailbox
-from vecrt.runtime.protocol import CLOSE, SIZE_SHIFT, Order
-from vecrt.runtime.signalling import Bell
+from vecrt.runtime.protocol import CLOSE, SIZE_SHIFT, Order, Reply
+from vecrt.runtime.signalling import Bell, FileBell, SemaphoreBell
 from vecrt.runtime.worker import STACK_SIGNAL, Channel, end_processes
 
 DESCRIPTORS = 10  # The most that one worker needs in the caller.
@@ -23,9 +23,12 @@ DESCRIPTORS = 10  # The most that one worker needs in the caller.
 class WorkerProcess:
     """Sends orders to a process, and explains its death or its silence."""
 
-    def __init__(self, span: range, board: Descriptor, start: Callable[[Channel], Any]) -> None:
+    def __init__(
+        self, span: range, board: Descriptor, replies: Bell, start: Callable[[Channel], Any]
+    ) -> None:
         self.span = span
-        self.orders, self.replies = Bell(), Bell()
+        self.orders = SemaphoreBell() if system.is_linux() else FileBell()
+        self.replies = replies
         self.mailbox = Mailbox(Descriptor(system.anonymous_file()))
         self._log = Descriptor(system.anonymous_file())
         os.write(self._log.fd, bytes(progress.FORMAT.size))
@@ -45,6 +48,12 @@ class WorkerProcess:
         self.orders.ring(
             order.word | self.mailbox.write(order.parts) << SIZE_SHIFT if order.parts else order.word
         )
+
+    def receive(self, worker: int, word: int) -> Reply:
+        """Return the reply whose `word` the bell has passed."""
+        self.busy = False
+        size = word >> SIZE_SHIFT
+        return worker, word, self.mailbox.read(size) if size else None
 
     def diagnose(self, step_timeout: float | None) -> Exception | None:
         """Return the error to report if the worker is dead, or has been in one env's call for too long."""
@@ -113,9 +122,8 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pid, signal.SIGKILL)
         join_all([self], 1.0)
-        self.mailbox.close()
-        for descriptor in (*self.orders.ends, *self.replies.ends, self._log, self._lifeline):
-            descriptor.close()
+        for resource in (self.mailbox, self.orders, self.replies, self._log, self._lifeline):
+            resource.close()
         if self.process.exitcode is not None:
             # `Process.close` would also free the pipes, but then `is_alive` and `exitcode` raise.
             self.process.join()

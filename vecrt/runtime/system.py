@@ -1,6 +1,8 @@
 """Everything that differs between Linux and other POSIX systems."""
 
+import ctypes
 import fcntl
+import functools
 import math
 import mmap
 import os
@@ -10,6 +12,8 @@ import signal
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -82,6 +86,36 @@ def open_bell() -> tuple[int, ...]:
     return (os.eventfd(0),) if is_linux() else os.pipe()
 
 
+def semaphore(
+    page: mmap.mmap, offset: int, new: bool
+) -> tuple[Callable[[], int], Callable[[], int], Callable[[float | None], int]]:
+    """Return `post`, `try_wait` and `wait(timeout)` for a semaphore in `page`. Each gives 0 or -1.
+
+    Linux only. Those of `multiprocess` have names in /dev/shm, which a killed caller would leave behind.
+    """
+    address = ctypes.byref(ctypes.c_char.from_buffer(page, offset))
+    keeps_gil, releases_gil = _libc()
+    if new and keeps_gil.sem_init(address, 1, 0):
+        raise OSError("this system has no semaphores that processes can share")
+
+    def wait(timeout: float | None) -> int:
+        if timeout is None:
+            return releases_gil.sem_wait(address)
+        deadline = divmod(time.time_ns() + int(timeout * 1e9), 10**9)
+        return releases_gil.sem_timedwait(address, (ctypes.c_long * 2)(*deadline))
+
+    return (
+        functools.partial(keeps_gil.sem_post, address),
+        functools.partial(keeps_gil.sem_trywait, address),
+        wait,
+    )
+
+
+@functools.cache
+def _libc() -> tuple[ctypes.PyDLL, ctypes.CDLL]:
+    return ctypes.PyDLL(None), ctypes.CDLL(None)
+
+
 def allow_descriptors(count: int) -> None:
     """Raise the soft limit on open files, if needed, so that `count` more fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -97,6 +131,18 @@ def affinity() -> set[int] | None:
 def set_affinity(cores: set[int] | None) -> None:
     if cores:
         os.sched_setaffinity(0, cores)
+
+
+def homing(core: int) -> Callable[[], None]:
+    """Return a function that moves this thread to `core` if it is elsewhere, and does not pin it there."""
+    current = _libc()[0].sched_getcpu
+
+    def go_home() -> None:
+        if current() != core and core in (allowed := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
+
+    return go_home
 
 
 def die_with(lifeline: int) -> None:

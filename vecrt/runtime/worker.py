@@ -22,7 +22,7 @@ from vecrt.runtime.factories import Factories
 from vecrt.runtime.mailbox import Mailbox
 from vecrt.runtime.protocol import CLOSE, SIZE_SHIFT
 from vecrt.runtime.server import Server
-from vecrt.runtime.signalling import Bell, Waiter
+from vecrt.runtime.signalling import Bell
 
 STACK_SIGNAL = signal.SIGUSR2
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -46,6 +46,7 @@ class Surroundings(NamedTuple):
     cores: set[int] | None
     streams: dict[int, Descriptor]
     threads: int
+    home: int | None  # The core that this worker keeps to.
 
 
 def main(
@@ -60,7 +61,7 @@ def main(
     )
     code = 1
     try:
-        _serve(server, channel)
+        _serve(server, channel, surroundings.home)
         code = 0
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
@@ -77,16 +78,20 @@ def main(
             os._exit(code)  # A thread that an env left running must not keep the worker alive.
 
 
-def _serve(server: Server, channel: Channel) -> None:
+def _serve(server: Server, channel: Channel, home: int | None) -> None:
     mailbox = Mailbox(channel.mailbox)
-    waiter = Waiter()
-    waiter.add(channel.orders)
-    wait, take, ring, handle = waiter.wait, channel.orders.take, channel.replies.ring, server.handle
+    orders, ring, handle = channel.orders, channel.replies.ring, server.handle
+    # With the caller, one more process can run than there are cores. The scheduler evens that out by putting
+    # two workers on one core, in a fifth of all steps. Pinning would also bind what the envs start.
+    go_home = None if home is None else system.homing(home)
     while True:
-        wait(None)
-        word = take()
+        word = orders.take(None)
+        if not word:
+            continue
         if word == CLOSE:
             return
+        if go_home:
+            go_home()
         size = word >> SIZE_SHIFT
         word, parts = handle(word, mailbox.read(size) if size else None)
         ring(word | mailbox.write(parts) << SIZE_SHIFT if parts else word)
