@@ -100,6 +100,10 @@ class Cameras(Base):
         pixels[...] = [10, 20, 30]
         self.painted = pixels
 
+    def step(self, action):
+        self.t += 1
+        return self.observe(), 0.0, self.t == 5, False, {}  # A step's first `observe` is the one in place.
+
     def scribble(self):
         self.painted[...] = 99
 

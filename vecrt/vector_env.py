@@ -277,7 +277,7 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
         """
         super().close(timeout=timeout, terminate=terminate)
 
-    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         if not hasattr(self, "_lender"):
             return
         grace = 0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout

@@ -57,8 +57,7 @@ def stack(layout: Layout, items: Sequence[Any], out: Any = None, packed: bool = 
         except (KeyError, TypeError, ValueError) as error:
             raise type(error)(f"{error.args[0]} (item {index})") from None
     ragged = []
-    for position, leaf in enumerate(layout.ragged):
-        codec = codec_for(leaf, packed)
+    for position, codec in enumerate(codec_for(leaf, packed) for leaf in layout.ragged):
         ragged.append(codec.batch([row[position][0] for row in cells]))
     return layout.build(layout.interleave(arrays, ragged))
 

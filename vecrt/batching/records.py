@@ -112,7 +112,7 @@ class Block(NamedTuple):
     def is_plain(self) -> bool:
         """Whether each value batches as its column. Gymnasium boxes `np.bool_`, which is no `np.number`."""
         return all(
-            [kind in (SCALAR, ARRAY) and detail is not np.bool_ for kind, detail, _ in self.fields.values()]
+            kind in (SCALAR, ARRAY) and detail is not np.bool_ for kind, detail, _ in self.fields.values()
         )
 
     def values(self, key: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import ray
 
 from vecrt.batching import pickling
 from vecrt.cluster.host import Host, action_rows, result_rows
-from vecrt.cluster.placement import Needs, Placement, explain_loss
+from vecrt.cluster.placement import FALSE_STARTS, Needs, Placement, explain_loss, never_ran
 from vecrt.runtime.backend import divide
 from vecrt.runtime.board import Board, Plan
 from vecrt.runtime.errors import name_envs
@@ -33,6 +33,9 @@ class _Actor:
     spans: list[range]
     inspected: list[tuple[int, int]]
     handle: Any = None
+    birth: Any = None
+    false_starts: int = 0
+    message: bytes = b""
     call: Any = None
     answered: bool = False
     has_plan: bool = False
@@ -65,15 +68,20 @@ class RayBackend:
         self._losses: list[Reply] = []
 
     def start(self, worker: int, factories: Factories) -> None:
-        actor, options = self._owners[worker], self._options
+        actor = self._owners[worker]
         factories.prepare()
         if actor.handle is None:
-            # Only a process of its own can be timed out or recycled.
-            inline = len(actor.spans) == 1 and options.step_timeout is None and not options.recycles
-            arguments = actor.spans, inline, self._hurry, options.step_timeout, self._needs.cores
-            actor.handle = self._placement.launch(_HOST, actor.index, *arguments)
+            self._launch(actor)
         actor.starts[worker - actor.first] = factories
         actor.started.add(worker - actor.first)
+
+    def _launch(self, actor: _Actor) -> None:
+        options = self._options
+        # Only a process of its own can be timed out or recycled.
+        inline = len(actor.spans) == 1 and options.step_timeout is None and not options.recycles
+        arguments = actor.spans, inline, self._hurry, options.step_timeout, self._needs.cores
+        actor.handle = self._placement.launch(_HOST, actor.index, *arguments)
+        actor.birth = actor.handle.__ray_ready__.remote()
 
     def open_board(self, plan: Plan) -> Board:
         board = Board(plan, range(self.spans[-1].stop))
@@ -86,7 +94,7 @@ class RayBackend:
         if own not in actor.started:  # It was idle when its actor was lost.
             self._losses.append((worker, LOST, actor.loss))
             return
-        rows = self._board and action_rows(self._board, self.spans[worker], order)
+        rows = action_rows(self._board, self.spans[worker], order) if self._board else None
         fields = order.word, [b"".join(order.parts)] if order.parts else (), *order[2:]
         actor.unsent.append((own, fields, None if rows is None else rows.tobytes()))
         actor.running[own] = order
@@ -103,7 +111,8 @@ class RayBackend:
                 message = actor.starts, plan, actor.unsent, self._hurry, patience
                 # A plan's spaces may be classes from the user's script.
                 dumps = pickle.dumps if plan is None else pickling.dumps
-                actor.call = actor.handle.exchange.remote(dumps(message))
+                actor.message = dumps(message)
+                actor.call = actor.handle.exchange.remote(actor.message)
                 actor.starts, actor.unsent = {}, []
 
     def wait(self, timeout: float | None) -> list[Reply]:
@@ -148,6 +157,11 @@ class RayBackend:
 
     def _lose(self, actor: _Actor, error: BaseException) -> list[Reply]:
         ray.kill(actor.handle)  # It may only be out of reach, and must not hold its bundle.
+        if actor.loss and not actor.answered and actor.false_starts < FALSE_STARTS and never_ran(actor.birth):
+            actor.false_starts += 1
+            self._launch(actor)
+            actor.call = actor.handle.exchange.remote(actor.message)
+            return []
         envs = range(actor.spans[0].start, actor.spans[-1].stop)
         loss = explain_loss(f"the actor of {name_envs(envs)}", error)
         fresh = _Actor(actor.index, actor.first, actor.spans, [(0, 0)] * len(actor.spans), loss=loss)

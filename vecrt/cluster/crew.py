@@ -11,7 +11,7 @@ import numpy as np
 import ray
 
 from vecrt.batching import pickling
-from vecrt.cluster.placement import MISSING_MODULE, Needs, Placement, explain_loss
+from vecrt.cluster.placement import FALSE_STARTS, MISSING_MODULE, Needs, Placement, explain_loss, never_ran
 from vecrt.learning.agent import Experience, Snapshot
 from vecrt.learning.architecture import Losses, SpacesDefinition
 from vecrt.learning.normalization import Moments
@@ -72,7 +72,9 @@ class Seat:
 
     index: int
     restarts: int
+    false_starts: int
     handle: Any
+    birth: Any
     starting: Any
 
 
@@ -104,11 +106,14 @@ class Crew:
             self.close()
             raise
 
-    def _launch(self, index: int, restarts: int) -> Seat:
+    def _launch(self, index: int, restarts: int, false_starts: int = 0) -> Seat:
         handle = self._placement.launch(_MEMBER, index)
         job = dataclasses.replace(self._job, num_envs=len(self._shares[index]))
         pickled = pickling.dumps((self._factories, job))
-        return Seat(index, restarts, handle, handle.start.remote(pickled, (index, restarts)))
+        birth = handle.__ray_ready__.remote()
+        return Seat(
+            index, restarts, false_starts, handle, birth, handle.start.remote(pickled, (index, restarts))
+        )
 
     def _first_spaces(self) -> SpacesDefinition:
         while not (found := self.gather({seat: seat.starting for seat in self._seats})):
@@ -154,15 +159,17 @@ class Crew:
         loss = explain_loss(f"actor {seat.index}", error)
         ray.kill(seat.handle)
         self._seats.remove(seat)
-        if seat.restarts < self._max_restarts:
+        if seat.restarts and seat.false_starts < FALSE_STARTS and never_ran(seat.birth):
+            self._seats.append(self._launch(seat.index, seat.restarts, seat.false_starts + 1))
+        elif seat.restarts < self._max_restarts:
             logger.warning("restart %d of %d: %s", seat.restarts + 1, self._max_restarts, loss)
             self._seats.append(self._launch(seat.index, seat.restarts + 1))
-            self._seats.sort(key=lambda each: each.index)
         elif self._seats:
             logger.warning("going on with %d actors: %s", len(self._seats), loss)
         else:
             loss.add_note(f"No actor is left, and max_actor_restarts={self._max_restarts} is spent.")
             raise loss from error
+        self._seats.sort(key=lambda each: each.index)
 
     def close(self) -> None:
         seats, self._seats = self._seats, []

@@ -14,6 +14,7 @@ from vecrt.cluster.connection import connect
 from vecrt.runtime.errors import WorkerError
 from vecrt.runtime.options import check_count
 
+FALSE_STARTS = 5  # Replacements in a row that may fail to start, before one counts as a restart.
 MISSING_MODULE = (
     "Install the module on every node, or send it along with "
     "runtime_env={'working_dir': ...}, {'py_modules': [...]} or {'pip': [...]}."
@@ -75,10 +76,11 @@ class Placement:
         return sum(min(int(node.get(name, 0) / amount) for name, amount in bundle) for node in nodes)
 
     def _no_room(self, what: str) -> str:
-        free = ray.available_resources()
+        needs, available = self._needs, ray.available_resources()
+        free = {name: available.get(name, 0) for name in needs.bundle}
         return (
-            f"after {self._needs.placement_timeout} s the cluster has no room for {what} of {self._needs.bundle}; "
-            f"free in all: { ({name: free.get(name, 0) for name in self._needs.bundle}) }. Add nodes, lower "
+            f"after {needs.placement_timeout} s the cluster has no room for {what} of {needs.bundle}; "
+            f"free in all: {free}. Add nodes, lower "
             "num_actors or the resources per actor, or raise placement_timeout if the cluster grows by itself"
         )
 
@@ -124,6 +126,18 @@ class Placement:
 def _job() -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
+
+
+def never_ran(birth: Any) -> bool:
+    """Whether a lost actor failed its first call, `__ray_ready__`, and so never got to any env.
+
+    Ray puts a replacement on a dead node until it notices the death. That is not one more failure.
+    """
+    try:
+        ray.get(birth, timeout=1)
+    except ray.exceptions.RayError:
+        return True
+    return False
 
 
 def explain_loss(what: str, error: BaseException) -> WorkerError:

@@ -55,7 +55,7 @@ def check_architecture(
     halves = [
         (
             take(layout, inputs, rows),
-            targets._make([None if part is None else part[rows] for part in targets]),
+            _rows_of(targets, rows),
         )
         for rows in np.split(np.arange(_ROWS), 2)
     ]
@@ -166,3 +166,7 @@ def _equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
 def _expect(holds: Any, rule: str) -> None:
     if not holds:
         raise AssertionError(f"the architecture breaks this rule: {rule}")
+
+
+def _rows_of(targets: Any, rows: np.ndarray) -> Any:
+    return targets._make([None if part is None else part[rows] for part in targets])

@@ -22,7 +22,7 @@ _SETTINGS, _CHECKPOINT, _LOCK, _DIGEST = "run.json", "checkpoint.safetensors", "
 
 
 class RunFolder:
-    """A file is replaced whole or not at all, and the checkpoint is one file, so a kill loses nothing saved."""
+    """A file is replaced whole or not at all, and a checkpoint is one file: a kill loses nothing saved."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)

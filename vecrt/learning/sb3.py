@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -53,7 +53,7 @@ class SubprocVecEnv(VecEnv):
         options = [pickling.dumps(own) if own else None for own in self._options]
         self._envs._start_reset(dict(enumerate(zip(self._envs._seed_list(self._seeds), options))))
         observations, infos = self._envs.reset_wait()
-        self.reset_infos = list(infos)
+        self.reset_infos = cast(Any, infos)  # `_batch_infos` gives a list.
         self._reset_seeds()
         self._reset_options()
         return observations

@@ -63,7 +63,7 @@ class Group:
         self._mode = board.plan.autoreset_mode
         rows = board.rows(self.span)
         # Memory views take one number several times as fast as arrays do.
-        self._rewards = board.rewards[rows].data
+        self._rewards: Any = board.rewards[rows].data
         self._watch = Stopwatch(board.seconds[rows])
         self._terminated, self._truncated = board.terminated[rows].data, board.truncated[rows].data
         self._cells: list[list[list[Any]]] = [[[None] for _ in layout.ragged] for _ in self._all]

@@ -25,7 +25,7 @@ _RETIRE_SECONDS = 3.0
 class LocalBackend:
     """A `Backend`. With `inline`, the last worker runs in the caller, during `wait`.
 
-    Unless the caller wants replies `first_ready`, it waits for the workers one after another, which is faster.
+    Unless the caller wants replies `first_ready`, it waits for the workers in turn, which is faster.
     """
 
     scale_option = "num_workers"

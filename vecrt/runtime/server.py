@@ -1,6 +1,5 @@
 """Carries out orders on a group of envs, wherever the group lives."""
 
-import resource
 from collections.abc import Callable
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecrt.batching import columns, pickling
-from vecrt.runtime import progress, protocol
+from vecrt.runtime import progress, protocol, system
 from vecrt.runtime.actions import unbatch
 from vecrt.runtime.board import Board, Plan
 from vecrt.runtime.errors import Failure
@@ -171,4 +170,4 @@ class _WaitProbe:
 
     @staticmethod
     def _clocks() -> np.ndarray:
-        return np.array([perf_counter(), thread_time(), resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw])
+        return np.array([perf_counter(), thread_time(), system.sleeps()])

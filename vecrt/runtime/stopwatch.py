@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,8 @@ class Stopwatch:
     """
 
     def __init__(self, seconds: np.ndarray) -> None:
-        self._seconds, self._cells = seconds, seconds.data
+        self._seconds = seconds
+        self._cells: Any = seconds.data
         self._cheap = _CHEAP_SECONDS * len(seconds)
         self._skips = 0
         self._started = self._lapped = self._undivided = 0.0

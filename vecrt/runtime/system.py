@@ -124,6 +124,11 @@ def allow_descriptors(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
+def sleeps() -> int:
+    """How often this thread has blocked; on other systems, the whole process."""
+    return resource.getrusage(resource.RUSAGE_THREAD if is_linux() else resource.RUSAGE_SELF).ru_nvcsw
+
+
 def affinity() -> set[int] | None:
     return os.sched_getaffinity(0) if is_linux() else None
 

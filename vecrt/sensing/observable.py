@@ -106,8 +106,9 @@ class Declarations:
             if typing.get_origin(hint) is Annotated:
                 kind, *marks = typing.get_args(hint)
                 for mark in marks:
-                    if mark is Observable or isinstance(mark, Observable):
-                        yield self._member(attribute, Observable() if mark is Observable else mark, kind)
+                    mark = Observable() if mark is Observable else mark
+                    if isinstance(mark, Observable):
+                        yield self._member(attribute, mark, kind)
 
     def _properties(self) -> typing.Iterator[Member]:
         for attribute, value in vars(self._cls).items():

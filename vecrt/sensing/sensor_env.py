@@ -139,7 +139,7 @@ def _write(sensor: Sensor, writer: WriteAdapter, env: SensorEnv, array: np.ndarr
 
 
 def _box(sensors: Sequence[Sensor]) -> spaces.Box:
-    kinds = {(tuple(sensor.shape[:-1]), np.dtype(sensor.dtype)) for sensor in sensors}
+    kinds: set[tuple[Any, Any]] = {(tuple(sensor.shape[:-1]), np.dtype(sensor.dtype)) for sensor in sensors}
     if len(kinds) > 1:
         listed = ", ".join(f"{sensor.name} {sensor.shape} {np.dtype(sensor.dtype)}" for sensor in sensors)
         raise ValueError(f'these sensors do not fit one Box: {listed}; set observation_format = "dict"')
