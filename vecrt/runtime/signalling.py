@@ -12,40 +12,42 @@ from vecrt.runtime import system
 from vecrt.runtime.descriptors import Descriptor
 
 _SPIN_SECONDS = 0.001
-_MOST_SKIPS = 64
+_MOST_SKIPS = 1024
+_FORGIVENESS = 0.9  # What a short wait leaves of the penalty.
 
 
 class _Spinner:
     """Tries `attempt` for a moment, yielding the core in between, before its owner blocks.
 
     Waking a blocked process costs tens of microseconds, more than a cheap env's step. Yielding only pays
-    while waits are short, so after each long one it is skipped for twice as many waits as before. That
-    leaves the cores to a learner that runs between steps.
+    while waits are short, so after each long one it is skipped for four times as many waits as before. That
+    leaves the cores to a learner that runs between steps. A long wait counts even if it ends in success:
+    beside a busy process, one yield gives the core away for a whole time slice.
     """
 
     def __init__(self, attempt: Callable[[], Any], miss: Any) -> None:
         self._attempt, self._miss = attempt, miss
-        self._skips = 0
-        self._penalty = 0
+        self.skips = 0
+        self._penalty = 0.0
 
     def spin(self) -> Any:
         """Return the first result that is not `miss`, or else `miss`."""
         attempt, miss = self._attempt, self._miss
-        if self._skips:
-            self._skips -= 1
+        if self.skips:
+            self.skips -= 1
             return miss
         give_up = perf_counter() + _SPIN_SECONDS
         while True:
             os.sched_yield()
             found = attempt()
-            if found != miss:
-                self._penalty >>= 1
-                return found
             if perf_counter() > give_up:
                 break
-        self._skips = self._penalty
-        self._penalty = min(2 * self._penalty + 1, _MOST_SKIPS)
-        return miss
+            if found != miss:
+                self._penalty *= _FORGIVENESS
+                return found
+        self.skips = int(self._penalty)
+        self._penalty = min(4 * self._penalty + 1, _MOST_SKIPS)
+        return found
 
 
 class SemaphoreBell:
@@ -61,7 +63,7 @@ class SemaphoreBell:
         page = mmap.mmap(self.ends[0].fd, 0)
         self._word = memoryview(page).cast("q")
         self._post, self._try, self._block = system.semaphore(page, self._word.itemsize, new=file is None)
-        self._spinner = _Spinner(self._try, -1)
+        self.spinner = _Spinner(self._try, -1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SemaphoreBell, tuple(self.ends)
@@ -72,7 +74,7 @@ class SemaphoreBell:
 
     def take(self, timeout: float | None) -> int:
         """Return the word, or 0 if `timeout` seconds pass or a signal arrives."""
-        if self._try() and (timeout == 0 or (self._spinner.spin() and self._block(timeout))):
+        if self._try() and (timeout == 0 or (self.spinner.spin() and self._block(timeout))):
             return 0
         return self._word[0]
 

@@ -22,7 +22,7 @@ from vecrt.runtime.factories import Factories
 from vecrt.runtime.mailbox import Mailbox
 from vecrt.runtime.protocol import CLOSE, SIZE_SHIFT
 from vecrt.runtime.server import Server
-from vecrt.runtime.signalling import Bell
+from vecrt.runtime.signalling import Bell, SemaphoreBell
 
 STACK_SIGNAL = signal.SIGUSR2
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -83,6 +83,7 @@ def _serve(server: Server, channel: Channel, home: int | None) -> None:
     orders, ring, handle = channel.orders, channel.replies.ring, server.handle
     # With the caller, one more process can run than there are cores. The scheduler evens that out by putting
     # two workers on one core, in a fifth of all steps. Pinning would also bind what the envs start.
+    # One that blocks is better off where the scheduler wakes it, since its home may be taken.
     go_home = None if home is None else system.homing(home)
     while True:
         word = orders.take(None)
@@ -90,7 +91,7 @@ def _serve(server: Server, channel: Channel, home: int | None) -> None:
             continue
         if word == CLOSE:
             return
-        if go_home:
+        if go_home and type(orders) is SemaphoreBell and not orders.spinner.skips:
             go_home()
         size = word >> SIZE_SHIFT
         word, parts = handle(word, mailbox.read(size) if size else None)
