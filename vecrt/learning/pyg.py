@@ -8,12 +8,16 @@ from torch_geometric.data import Batch
 
 from vecrt.batching.graphs import GraphBatch, map_features
 
+_DataBatch: Any = type(Batch())
+
 
 def to_pyg(graphs: GraphBatch) -> Any:
     """Return what `Batch.from_data_list` would, without visiting the graphs one by one."""
     node_offsets, edge_offsets = torch.from_numpy(graphs.node_offsets), torch.from_numpy(graphs.edge_offsets)
     owners = np.arange(len(graphs)).repeat(graphs.node_offsets[1:] - graphs.node_offsets[:-1])
-    batch = Batch(
+    # PyG's metaclass defines a class and inspects a signature in each call, which costs more than the rest.
+    batch: Any = type.__call__(
+        _DataBatch,
         x=map_features(torch.from_numpy, graphs.nodes),
         edge_index=torch.from_numpy(np.ascontiguousarray(graphs.edge_links.T)),
         edge_attr=map_features(torch.from_numpy, graphs.edges),
