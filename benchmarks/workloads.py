@@ -80,6 +80,13 @@ def camera() -> gymnasium.Env:
     return Replay(pixels(480, 640))
 
 
+def half_cheetah() -> gymnasium.Env:
+    import mujoco
+
+    mujoco.set_mju_user_warning(lambda text: None)  # Each env would print one about its model file.
+    return gymnasium.make("HalfCheetah-v5")
+
+
 def pong() -> gymnasium.Env:
     import ale_py
 
@@ -89,7 +96,6 @@ def pong() -> gymnasium.Env:
 
 
 cartpole = functools.partial(gymnasium.make, "CartPole-v1")
-half_cheetah = functools.partial(gymnasium.make, "HalfCheetah-v5")
 
 
 class Workload(NamedTuple):
@@ -102,7 +108,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "CartPole x 8": Workload(cartpole, 8, envpool_id="CartPole-v1"),
     "CartPole x 64": Workload(cartpole, 64, envpool_id="CartPole-v1"),
-    "HalfCheetah x 16": Workload(half_cheetah, 16, envpool_id="HalfCheetah-v4"),
+    "HalfCheetah x 16": Workload(half_cheetah, 16, envpool_id="HalfCheetah-v5"),
     "Pong x 8": Workload(pong, 8, envpool_id="Pong-v5"),
     "Nested x 32": Workload(nested, 32, works=False),
     "Graph x 32": Workload(graph, 32, works=False),

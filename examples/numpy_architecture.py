@@ -16,7 +16,7 @@ from vecrt.learning import (
 
 
 class Linear(Architecture):
-    """For a flat Box and Discrete actions. The matrix's last column gives the value, the others the logits."""
+    """For a flat Box and Discrete actions. The last column gives the value, the others the logits."""
 
     matrix = None
 

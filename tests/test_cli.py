@@ -54,7 +54,8 @@ def test_a_mistake_gets_one_line(arguments, message):
 def test_train_and_evaluate(tmp_path):
     source = """
         import contextlib, vecrt.cli
-        options = "--steps 200 --num-envs 2 --set hidden_sizes=8,8 --set anneal=false --env-kwarg g=5.0".split()
+        options = "--steps 200 --num-envs 2 --env-kwarg g=5.0".split()
+        options += "--set hidden_sizes=8,8 --set anneal=false".split()
         with contextlib.redirect_stderr(open("log", "w")):
             wrapper = ["--wrapper", "TimeLimit(max_episode_steps=7)"]
             vecrt.cli.app(["train", "Pendulum-v1", *options, *wrapper], standalone_mode=False)

@@ -157,7 +157,8 @@ def test_two_hundred_closed_vector_envs_hold_nothing(tmp_path, context):
             with vecrt.AsyncVectorEnv(counters(1), context=sys.argv[1]) as envs:
                 kept.append((envs, envs.reset(), envs.step([0])))
             if count in (5, 200):
-                shared = [each for each in me.memory_maps(grouped=False) if "vecrt" in each.path and "s" in each.perms]
+                maps = me.memory_maps(grouped=False)
+                shared = [each for each in maps if "vecrt" in each.path and "s" in each.perms]
                 print(me.num_fds(), len(shared), len(me.children(recursive=True)))
     """
     early, late = start_script(tmp_path, source, context).communicate()[0].splitlines()

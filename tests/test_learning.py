@@ -22,7 +22,7 @@ def score(folder, name, steps, episodes=32, **hyperparameters):
         ("minigrid", 6000, 16, 0.5, {"epochs": 4}),
         ("shortest-path", 3000, 100, -4, {"epochs": 4}),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    ids=["cartpole", "blackjack", "hopper", "minigrid", "shortest-path"],
 )
 def test_ppo_learns(tmp_path, name, steps, episodes, least, hyperparameters):
     assert score(tmp_path, name, steps, episodes, **hyperparameters) > least

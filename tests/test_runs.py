@@ -128,7 +128,7 @@ def test_ctrl_c_saves_and_a_kill_in_mid_save_loses_nothing(run):
             add(*args)
             print("training", file=sys.stderr, flush=True)
         metrics.Metrics.add = add_and_tell
-        arguments = ["train", "CartPole-v1", "--out", ".", "--resume", "--steps", "9999999", "--num-workers", "0"]
+        arguments = "train CartPole-v1 --out . --resume --steps 9999999 --num-workers 0".split()
         print(vecrt.cli.app(arguments, standalone_mode=False), flush=True)
         vecrt.learning.run_folder.RunFolder.write_settings = lambda *args: None
         os.fsync = lambda fd: (os.ftruncate(fd, 10), os.kill(os.getpid(), signal.SIGKILL))

@@ -1,0 +1,164 @@
+"""Throughput and training on a `local_cluster`."""
+
+import contextlib
+import functools
+import itertools
+import tempfile
+import time
+from unittest import mock
+
+import numpy as np
+import ray
+from gymnasium import spaces
+
+import vecrt
+from benchmarks.report import Calls, compare, judge, run_parts, show
+from benchmarks.workloads import Replay, Sleeper, cartpole, floats
+from vecrt import learning
+from vecrt.cli.timing import Stepper
+from vecrt.cluster import RayVectorEnv, local_cluster
+from vecrt.cluster.crew import Crew
+from vecrt.cluster.placement import Needs
+from vecrt.cluster.training import RolloutTrainer
+from vecrt.learning.metrics import Metrics
+from vecrt.learning.trainers import Job, LocalTrainer
+
+_ONE_EACH = 16  # Each actor is a process, so 256 would measure the lack of memory and cores.
+_STEPS = 60_000
+
+
+@ray.remote(num_cpus=0)
+class _OneEnv:
+    def __init__(self) -> None:
+        self._env = cartpole()
+        self._env.reset()
+
+    def step(self, action: int) -> tuple:
+        result = self._env.step(action)
+        if result[2] or result[3]:
+            self._env.reset()
+        return result
+
+
+class _Located(Sleeper):
+    def __init__(self) -> None:
+        super().__init__(0.005)
+
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+
+class Trivial(learning.Architecture):
+    """A uniform policy that learns nothing, so that only the rollouts are timed."""
+
+    accumulated_gradients = ()
+
+    def get_model(self):
+        return []
+
+    get_weights = get_model
+
+    def predict(self, inputs):
+        return {"logits": np.zeros((len(inputs), 2), np.float32), "values": np.zeros(len(inputs), np.float32)}
+
+    def accumulate_gradients(self, inputs, targets):
+        return learning.Losses(0.0, {}, 0.0, {})
+
+    def reset_accumulated_gradients(self):
+        pass
+
+    def apply_gradients(self, gradients, scaler=1.0):
+        pass
+
+    def set_weights(self, weights, rate=1.0):
+        pass
+
+
+def lockstep() -> None:
+    def actor_per_env() -> Calls:
+        actors = [_OneEnv.remote() for _ in range(_ONE_EACH)]
+        ray.get([actor.step.remote(0) for actor in actors])
+        return Calls(lambda: ray.get([actor.step.remote(0) for actor in actors]), len(actors))
+
+    with local_cluster(2):
+        rates = compare(
+            {"2 actors": lambda: Stepper(RayVectorEnv([cartpole] * 256, 2)), "actor per env": actor_per_env}
+        )
+    judge("CartPole x 256 on 2 actors / an actor per env", rates["2 actors"], rates["actor per env"], 30)
+    show(rates)
+
+
+def rollouts() -> None:
+    parameters = learning.AgentParameters(
+        algorithm=learning.PPOParameters(rollout_steps=64, epochs=1),
+        network_wrappers={"main": learning.NetworkParameters(batch_size=256 * 64)},
+    )
+    job = Job(cartpole, Trivial, parameters, 256, {}, 0)
+
+    def local() -> Calls:
+        trainer = LocalTrainer(job)
+        return Calls(trainer.update, 256 * 64, trainer.close)
+
+    def on_ray() -> Calls:
+        # With no lag, no rollout is collected outside the timed span, or during the other runner's.
+        trainer = RolloutTrainer(job, Crew(job, Needs(2), 0), max_lag=0)
+        return Calls(trainer.update, 256 * 64, trainer.close)
+
+    with local_cluster(2):
+        rates = compare({"Ray": on_ray, "local": local}, rounds=11, seconds=1)
+    judge("Rollouts of CartPole x 256, trivial policy: Ray / local", rates["Ray"], rates["local"], 0.7)
+    show(rates)
+
+
+def nodes() -> None:
+    """Half a CPU for each actor lets both vector envs stand at once. Their envs sleep, and use no core."""
+
+    def build(count: int) -> Stepper:
+        envs = RayVectorEnv([_Located] * 8 * count, count, cpus_per_actor=0.5)
+        assert len(set(envs.call("node"))) == count, "two actors share a node"
+        return Stepper(envs)
+
+    with local_cluster(4):
+        rates = compare({"4 nodes": lambda: build(4), "1 node": lambda: build(1)}, 9, 0.5)
+    ideal = [4 * rate for rate in rates["1 node"]]
+    judge("8 envs a node that sleep 5 ms: 4 nodes / 4 x 1 node", rates["4 nodes"], ideal, 0.9)
+    show(rates)
+
+
+def costs() -> None:
+    """The driver's CPU time, with Ray's threads, for the estimates in the docs."""
+    megabyte = spaces.Box(0, 255, (10**6,), np.uint8)
+    with local_cluster(4):
+        for label, space, actors in (("tiny", floats(4), 1), ("tiny", floats(4), 4), ("1 MB", megabyte, 4)):
+            runner = Stepper(RayVectorEnv([functools.partial(Replay, space)] * actors, actors))
+            runner.run(1)
+            cpu, start = time.process_time(), time.perf_counter()
+            messages = runner.run(4) * (time.perf_counter() - start)
+            each = (time.process_time() - cpu) / messages
+            step = (time.perf_counter() - start) / messages * actors
+            print(f"{actors} x {label}: a step {step * 1e3:.2f} ms, CPU {each * 1e3:.2f} ms an actor")
+            runner.close()
+
+
+def returns() -> None:
+    for mode, kills in itertools.product(("rollouts", "gradients"), (False, True)):
+        with local_cluster(2) as cluster, tempfile.TemporaryDirectory() as out:
+            with _killing_midway(cluster) if kills else contextlib.nullcontext():
+                vecrt.cluster.train("CartPole-v1", out, mode=mode, steps=_STEPS)
+            score = learning.evaluate(out)["mean_return"]
+            print(f"PPO on CartPole, {mode}, {len(cluster.nodes)} of 2 nodes left: {score:.1f}; target 475")
+
+
+def _killing_midway(cluster: vecrt.cluster.LocalCluster) -> contextlib.AbstractContextManager:
+    add = Metrics.add
+
+    def add_and_kill(metrics: Metrics, *update) -> None:
+        add(metrics, *update)
+        if metrics.steps > _STEPS / 2 and len(cluster.nodes) == 2:
+            cluster.kill_node()
+
+    return mock.patch.object(Metrics, "add", add_and_kill)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, lockstep, rollouts, nodes, costs, returns)
