@@ -105,6 +105,7 @@ def _detach(channel: Channel) -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, _ignore)
     signal.signal(signal.SIGTERM, _leave)
+    faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
     faulthandler.enable(channel.log.fd)
     faulthandler.register(STACK_SIGNAL, channel.log.fd)
     for library in (multiprocess, multiprocessing):
