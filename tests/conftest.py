@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+# A shell starts background jobs with SIGINT ignored, which the scripts that get a Ctrl-C would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["fork", "forkserver"])

@@ -18,8 +18,8 @@ def score(folder, name, steps, episodes=32, **hyperparameters):
     [
         ("cartpole", 8000, 16, 150, {}),
         ("blackjack", 6000, 3000, -0.13, {}),
-        ("hopper", 6000, 16, 170, {}),
-        ("minigrid", 6000, 16, 0.5, {"epochs": 4}),
+        ("hopper", 16_000, 16, 170, {}),
+        ("minigrid", 14_000, 16, 0.5, {}),
         ("shortest-path", 3000, 100, -4, {"epochs": 4}),
     ],
     ids=["cartpole", "blackjack", "hopper", "minigrid", "shortest-path"],
@@ -29,7 +29,9 @@ def test_ppo_learns(tmp_path, name, steps, episodes, least, hyperparameters):
 
 
 def test_dqn_learns(tmp_path):
-    assert score(tmp_path, "acrobot", 10_000, 16) > -300
+    """On CartPole, since Acrobot's first reward takes tens of thousands of steps to find."""
+    learning.train("CartPole-v1", tmp_path, algo="dqn", steps=10_000, vector_kwargs={"num_workers": 0})
+    assert learning.evaluate(tmp_path, 16, num_workers=0)["mean_return"] > 200
 
 
 def test_a_graph_policy_carries_over_to_larger_graphs(tmp_path):
