@@ -205,7 +205,11 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
             )
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        self._wait(_STEPPING, timeout)
+        if self._state is _STEPPING and timeout is None and not self.closed:
+            self._state = _IDLE
+            self._fleet.collect_all()
+        else:
+            self._wait(_STEPPING, timeout)
         observations, infos = self._read()
         board = self._fleet.board
         return observations, board.rewards.copy(), board.terminated.copy(), board.truncated.copy(), infos

@@ -88,7 +88,12 @@ class RayBackend:
         self._board = board.attach(mmap.mmap(-1, board.nbytes))
         return board
 
-    def send(self, worker: int, order: Order) -> None:
+    def send(self, orders: dict[int, Order]) -> None:
+        for worker, order in orders.items():
+            self._queue(worker, order)
+        self._flush()
+
+    def _queue(self, worker: int, order: Order) -> None:
         actor = self._owners[worker]
         own = worker - actor.first
         if own not in actor.started:  # It was idle when its actor was lost.
@@ -99,7 +104,7 @@ class RayBackend:
         actor.unsent.append((own, fields, None if rows is None else rows.tobytes()))
         actor.running[own] = order
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if not self._placement.connected:
             raise ConnectionError("the Ray cluster of these envs has been shut down")
         for actor in self._actors:
@@ -115,8 +120,11 @@ class RayBackend:
                 actor.call = actor.handle.exchange.remote(actor.message)
                 actor.starts, actor.unsent = {}, []
 
+    def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> None:
+        return None
+
     def wait(self, timeout: float | None) -> list[Reply]:
-        self.flush()
+        self._flush()
         replies, self._losses = self._losses, []
         calls = {actor.call: actor for actor in self._actors if actor.call is not None}
         if replies or not calls:

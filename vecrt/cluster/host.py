@@ -59,7 +59,7 @@ class Host:
             order = self._running[worker] = Order(*fields)
             if self._board and (rows := action_rows(self._board, backend.spans[worker], order)) is not None:
                 rows[...] = np.ndarray(rows.shape, rows.dtype, actions)
-            backend.send(worker, order)
+            backend.send({worker: order})
         replies: list[Any] = []
         deadline = monotonic() + patience
         while self._running and not (hurry and replies):

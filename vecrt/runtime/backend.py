@@ -19,10 +19,14 @@ class Backend(Protocol):
     def open_board(self, plan: Plan) -> Board:
         """Return the caller's board, on which each worker's results are when its reply is."""
 
-    def send(self, worker: int, order: Order) -> None: ...
+    def send(self, orders: dict[int, Order]) -> None: ...
 
-    def flush(self) -> None:
-        """Called after one or more `send`, so that orders can share a message."""
+    def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> Reply | None:
+        """A short cut for the usual step, which a backend may leave to `wait` in part or whole.
+
+        It moves workers that simply finish from `pending` to `replies`. Any other reply ends it, and is
+        returned.
+        """
 
     def wait(self, timeout: float | None) -> list[Reply]:
         """Return the replies that are there, after waiting up to `timeout` seconds. It may return early."""

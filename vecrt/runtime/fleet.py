@@ -15,11 +15,13 @@ from vecrt.runtime.board import Board, Plan
 from vecrt.runtime.errors import Failure, WorkerError, name_envs
 from vecrt.runtime.factories import Factories, Factory, pickle_registry
 from vecrt.runtime.options import Options
-from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, Order, request
+from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, Order, Reply, request
 from vecrt.runtime.restarts import Ledger, Recycler
 from vecrt.runtime.server import Description
 
 CLOSE_SECONDS = 4.0
+# An exception that is not ours, such as Ctrl-C, may strike between a message and its bookkeeping.
+_INTERRUPTED = "it was interrupted in the middle of a call"
 
 
 class Fleet:
@@ -78,57 +80,70 @@ class Fleet:
 
     def post(self, orders: dict[int, Order]) -> None:
         """Send orders to workers that have none."""
-        self.broken = "it was interrupted in the middle of a call"
+        self.broken = _INTERRUPTED
         self.pending.update(orders)
         if self._direct:
-            send = self.backend.send
-            for worker, order in orders.items():
-                send(worker, order)
+            self.backend.send(orders)
         else:
             self._queue.extend(orders)
             self._dispatch()
-        self.backend.flush()
         self.broken = None
 
     def _dispatch(self) -> None:
+        orders = {}
         while self._queue:
             worker = self._queue[0]
             order = self.pending[worker]
             if self._limit and order.observes and len(self.pending) - len(self._queue) >= self._limit:
-                return
+                break
             self._queue.popleft()
-            if (
-                self._recycler
-                and order.word & KIND_MASK != protocol.CALL
-                and self._recycler.due(worker, order)
-            ):
-                self._replace(worker, self.spans[worker], whole=True)
-            else:
-                self.backend.send(worker, order)
+            is_step = order.word & KIND_MASK != protocol.CALL
+            if self._recycler and is_step and self._recycler.due(worker, order):
+                order = self._replace(worker, self.spans[worker], whole=True)
+            orders[worker] = order
+        self.backend.send(orders)
 
-    def collect(self, timeout: float | None, until_one: bool = False) -> bool:
-        """Wait for all pending orders, or for any one. Returns False if `timeout` seconds pass first."""
-        # An exception that is not ours, such as Ctrl-C, may strike between a reply and its bookkeeping.
-        self.broken = "it was interrupted in the middle of a call"
-        pending, replies, wait = self.pending, self.replies, self.backend.wait
+    def collect_all(self) -> None:
+        """`collect(None)`, a tenth of a cheap step sooner."""
+        if not self._direct:
+            self.collect(None)
+            return
+        self.broken = _INTERRUPTED
+        pending = self.pending
+        orders = pending.copy() if self._remember else None
+        other = self.backend.gather(pending, self.replies)
+        if orders:
+            for worker, order in orders.items():
+                if worker not in pending:
+                    self._note(worker, order)
+        if pending:
+            self.collect(None, found=[other] if other else [])
+        self.broken = None
+
+    def collect(self, timeout: float | None, until_one: bool = False, found: Sequence[Reply] = ()) -> bool:
+        """Wait for all pending orders, or for any one. Returns False if `timeout` seconds pass first.
+
+        `found` has replies that were taken from the backend already.
+        """
+        self.broken = _INTERRUPTED
+        pending = self.pending
         deadline = None if timeout is None else monotonic() + timeout
         target = len(pending) - 1 if until_one else 0
         errors: list[tuple[BaseException, str | None]] = []
         while len(pending) > target and not errors:
-            for worker, word, message in wait(timeout):
+            for worker, word, message in found or self.backend.wait(timeout):
                 if word & KIND_MASK != DONE:
                     errors += self._recover(worker, word, message)
                     continue
                 order = pending.pop(worker)
-                replies[worker] = message
-                if self._remember and order.observes and self.ledger:
-                    self._resumable.discard(worker)
-                    self.ledger.remember(self.spans[worker], order, message)
+                self.replies[worker] = message
+                if self._remember:
+                    self._note(worker, order)
                 if word & protocol.MOSTLY_WAITS:
                     self._advise(worker)
+            found = ()
             if self._queue:
                 self._dispatch()
-                self.backend.flush()
             if deadline is not None:
                 if timeout == 0:
                     break
@@ -138,6 +153,11 @@ class Fleet:
             self.broken = next((reason for _, reason in errors if reason), None)
             raise errors[0][0]
         return len(pending) <= target
+
+    def _note(self, worker: int, order: Order) -> None:
+        if order.observes and self.ledger:
+            self._resumable.discard(worker)
+            self.ledger.remember(self.spans[worker], order, self.replies[worker])
 
     def drain(self, timeout: float | None) -> bool:
         """Wait for orders whose results nobody wants any more, and drop those."""
@@ -176,8 +196,7 @@ class Fleet:
             if restartable and not fatal:
                 self._resumable.add(worker)
         if ledger and restartable and ledger.charge(envs, cause, error):
-            self._replace(worker, envs, whole=word & KIND_MASK == LOST)
-            self.backend.flush()
+            self.backend.send({worker: self._replace(worker, envs, whole=word & KIND_MASK == LOST)})
             return []
         del self.pending[worker]
         self._resumable.discard(worker)
@@ -186,7 +205,8 @@ class Fleet:
             self.needs_reset = reason
         return [(error, reason if fatal else None)]
 
-    def _replace(self, worker: int, envs: range, whole: bool) -> None:
+    def _replace(self, worker: int, envs: range, whole: bool) -> Order:
+        """Return the order that rebuilds `envs` and then does the pending one."""
         assert self.ledger is not None
         order = self.pending[worker]
         if whole:
@@ -196,7 +216,7 @@ class Fleet:
         replacements = self.ledger.replacements(envs)
         restore = request("restore", self.board.plan, replacements, order.word, b"".join(order.parts), resume)
         word = order.word & ~KIND_MASK | protocol.CALL
-        self.backend.send(worker, order._replace(word=word, parts=restore.parts))
+        return order._replace(word=word, parts=restore.parts)
 
     def _advise(self, worker: int) -> None:
         if not self._warned and (len(self.spans) > 1 or self.backend.processes()):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from vecrt.sensing.in_place import InPlaceEnv, blank, find_in_place
 
 _RUNNING, _FLAGGED, _ENDED, _LOST = range(4)  # `_FLAGGED` runs, but its last step's flags are still set.
 
+Inputs = Sequence[Any] | np.ndarray
 Task = tuple[int, Row, Any]  # An env's index in the group, the row to fill, and its action or `Reset`.
 
 
@@ -72,11 +73,11 @@ class Group:
             for arrays in board.slots
         ]
 
-    def step(self, actions: Iterable[Any], slot: int) -> list[Any]:
+    def step(self, actions: Inputs, slot: int) -> list[Any]:
         """Step every env. Returns the message for what does not fit on the board, if there is any."""
         return self._run(self._step, self._all, self._rows[slot], actions)
 
-    def step_some(self, indices: list[int], slots: list[int], actions: Iterable[Any]) -> list[Any]:
+    def step_some(self, indices: list[int], slots: list[int], actions: Inputs) -> list[Any]:
         rows = [self._rows[slot][index] for index, slot in zip(indices, slots)]
         return self._run(self._step, indices, rows, actions)
 
@@ -92,18 +93,17 @@ class Group:
             for new, old in zip(rows[index], self._rows[previous][index]):
                 if type(new) is np.ndarray:
                     new[...] = old
-        return self._run(self._reset, self._all, rows, map(resets.get, self._all))
+        return self._run(self._reset, self._all, rows, [resets.get(index) for index in self._all])
 
     def _run(
         self,
         loop: Callable[[Iterator[Task]], None],
         indices: Sequence[int],
         rows: Sequence[Row],
-        inputs: Iterable[Any],
+        inputs: Inputs,
         tasks: Iterator[Task] | None = None,
     ) -> list[Any]:
         if tasks is None:
-            inputs = list(inputs)
             tasks = zip(indices, rows, inputs)
             self._infos.records.clear()
         self._resume = None

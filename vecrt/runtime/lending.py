@@ -31,10 +31,10 @@ class Lender:
         self._slots = board.slots
         self._copy = copy
         self._fd = fd
-        n = len(board.envs)
-        self._large = [leaf.nbytes * n >= _LEND_BYTES for leaf in board.layout.fixed]
+        self._offsets = board.layout.offsets(len(board.envs))
+        large = any(array.nbytes >= _LEND_BYTES for array in board.slots[0])
         # Only Linux is known to show a file's current contents through a new private mapping.
-        self._lends = copy and fd is not None and any(self._large) and system.is_linux()
+        self._lends = copy and fd is not None and large and system.is_linux()
         self._lent: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
         if self._lends:
             _watch_forks()
@@ -53,13 +53,15 @@ class Lender:
         if not self._copy:
             return [array[...] for array in shared]
         if not self._lends or len(self._lent) >= SLOTS - _SPARE_SLOTS:
-            return [array.copy() for array in shared]
+            return list(map(np.ndarray.copy, shared))
         assert self._fd is not None
         board = self._board
         loan = mmap.mmap(self._fd, board.slot_bytes, mmap.MAP_PRIVATE, offset=board.slot_start(self.slot))
         self._lent[self.slot] = _loans[id(loan)] = loan
-        private = board.layout.arrays(loan, len(board.envs))
-        return [lent if large else own.copy() for lent, own, large in zip(private, shared, self._large)]
+        return [
+            np.ndarray(own.shape, own.dtype, loan, offset) if own.nbytes >= _LEND_BYTES else own.copy()
+            for own, offset in zip(shared, self._offsets)
+        ]
 
     def close(self) -> None:
         """Free the slots that are not lent, since one loan keeps the whole file open."""

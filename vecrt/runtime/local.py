@@ -14,11 +14,12 @@ from vecrt.runtime.descriptors import Descriptor
 from vecrt.runtime.factories import Factories
 from vecrt.runtime.process import WorkerProcess
 from vecrt.runtime.progress import Progress
-from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, Order, Reply
+from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, SIZE_SHIFT, WORD_MASK, Order, Reply
 from vecrt.runtime.server import Server
 from vecrt.runtime.signalling import FileBell, SemaphoreBell, Waiter
 
 _CHECK_SECONDS = 0.05
+_GATHER_SECONDS = 0.005  # For each worker. No worker is checked meanwhile.
 _RETIRE_SECONDS = 3.0
 
 
@@ -102,14 +103,29 @@ class LocalBackend:
             self._board = board.attach(mmap.mmap(self.file.fd, 0))
         return self._board
 
-    def send(self, worker: int, order: Order) -> None:
-        if worker == self._inline:
-            self._inline_order = order
-        else:
-            self._workers[worker].send(order)
+    def send(self, orders: dict[int, Order]) -> None:
+        for worker, order in orders.items():
+            if worker == self._inline:
+                self._inline_order = order
+            else:
+                self._workers[worker].send(order)
 
-    def flush(self) -> None:
-        pass
+    def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> Reply | None:
+        if self._inline_order is not None:
+            worker, word, message = reply = self._run_inline(self._inline_order)
+            if word != DONE:
+                return reply
+            del pending[worker]
+            replies[worker] = message
+        for worker, handle in self._workers.items():
+            if handle.busy:
+                word = handle.replies.take(_GATHER_SECONDS)
+                if word & WORD_MASK != DONE:
+                    return handle.receive(worker, word) if word else None
+                handle.busy = False
+                del pending[worker]
+                replies[worker] = None if word == DONE else handle.mailbox.read(word >> SIZE_SHIFT)
+        return None
 
     def wait(self, timeout: float | None) -> list[Reply]:
         if self._inline_order is not None:

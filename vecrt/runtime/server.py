@@ -43,14 +43,19 @@ class Server:
         self._loaded: list[Any] = []
         self._group = Group(span, self._loaded, status)
         self._board: Board | None = None
-        self._actions: dict[int, np.ndarray] = {}
+        self._steps: dict[
+            int, tuple[np.ndarray, int]
+        ] = {}  # By word: the actions on the board, and the slot.
         self._call = ""
         self._probe = _WaitProbe() if len(span) > 1 else None
 
     def handle(self, word: int, message: Any) -> tuple[int, list[Any]]:
         """Return the reply's word and message."""
         try:
-            if self._probe is None or word & KIND_MASK == protocol.CALL:
+            if self._probe is None and word in self._steps:
+                actions, slot = self._steps[word]
+                reply = DONE, self._group.step(actions.copy(), slot)  # An env may keep or edit its action.
+            elif self._probe is None or word & KIND_MASK == protocol.CALL:
                 reply = DONE, self._carry_out(word, message)
             else:
                 parts, waits = self._probe.measure(self._carry_out, word, message)
@@ -68,13 +73,11 @@ class Server:
     def _carry_out(self, word: int, message: Any) -> list[Any]:
         kind = word & KIND_MASK
         if kind == protocol.STEP:
-            code = word >> DTYPE_SHIFT & 0xFF
-            actions = self._actions.get(code)
-            if actions is None:
-                assert self._board is not None
-                actions = self._actions[code] = self._board.actions(code)[self._board.rows(self._span)]
-            # The copy lets an env keep or edit its action.
-            return self._group.step(actions.copy(), word >> SLOT_SHIFT & KIND_MASK)
+            assert self._board is not None
+            actions = self._board.actions(word >> DTYPE_SHIFT & 0xFF)[self._board.rows(self._span)]
+            slot = word >> SLOT_SHIFT & KIND_MASK
+            self._steps[word] = actions, slot
+            return self._group.step(actions.copy(), slot)
         if kind == protocol.STEP_SENT:
             assert self._board is not None
             column, envs, slots = columns.read_header(message)
