@@ -11,8 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 
 from vecrt.batching import columns
-from vecrt.batching.infos import batch_infos
-from vecrt.batching.records import read_blocks
+from vecrt.batching.infos import batch_records
 from vecrt.runtime import lending
 from vecrt.runtime.actions import checked_leaves
 from vecrt.runtime.backend import Backend
@@ -219,20 +218,23 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
         layout = board.layout
         if not any(replies.values()):
             return layout.build(self._lender.arrays()), self._batch_infos([])
-        pieces: list[list[Any]] = [[] for _ in board.codecs]
-        records = []
-        for message in filter(None, map(replies.get, self._workers)):
-            found, groups = columns.read_header(message)
-            records += groups
-            for codec, column, own in zip(board.codecs, found, pieces):
-                own.append(codec.decode(column, message))
+        records, found = [], []
+        for worker in self._workers:
+            if message := replies[worker]:
+                own, groups = columns.read_header(message)
+                records += groups
+                found.append((own, message))
         parts = self._lender.arrays()
-        if pieces:
-            parts = layout.interleave(parts, [codec.join(own) for codec, own in zip(board.codecs, pieces)])
+        if board.codecs:
+            ragged = [
+                codec.join([codec.decode(own[position], message) for own, message in found])
+                for position, codec in enumerate(board.codecs)
+            ]
+            parts = layout.interleave(parts, ragged)
         return layout.build(parts), self._batch_infos(records)
 
     def _batch_infos(self, records: list[Any]) -> Any:
-        return batch_infos(read_blocks(records), self.num_envs) if records else {}
+        return batch_records(records, self.num_envs) if records else {}
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")

@@ -2,18 +2,16 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecrt.batching.records import ARRAY, DICT, SCALAR, Block
+from vecrt.batching.records import ARRAY, DICT, SCALAR, Block, Group, compile_form, read_blocks
 
 
 def batch_infos(blocks: Sequence[Block], n: int) -> dict[Any, Any]:
     """Return what `SyncVectorEnv` would, except where it would lose a value."""
-    if len(blocks) == 1 and blocks[0].is_plain and blocks[0].envs.tobytes() == _every_env(n):
-        return _batch_plain(blocks[0], n)
     holders: dict[Any, list[Block]] = {}
     for block in blocks if len(blocks) == 1 else sorted(blocks, key=lambda block: block.envs[0]):
         for key in block.fields:
@@ -31,19 +29,34 @@ def batch_infos(blocks: Sequence[Block], n: int) -> dict[Any, Any]:
     return infos
 
 
-@functools.lru_cache(16)
-def _every_env(n: int) -> bytes:
-    return np.arange(n, dtype=np.int64).tobytes()
+def batch_records(groups: list[Group], n: int) -> dict[Any, Any]:
+    """`batch_infos` of what writers have finished."""
+    forms, numbers, _ = zip(*groups)
+    plain = _plain_batcher(forms[0], n) if forms.count(forms[0]) == len(forms) else None
+    return (plain and plain(b"".join(numbers))) or batch_infos(read_blocks(groups), n)
 
 
-def _batch_plain(block: Block, n: int) -> dict[Any, Any]:
-    """The usual step, in which every env sends the same numbers, at a fifth of the general cost."""
-    infos: dict[Any, Any] = {}
-    mask = np.frombuffer(b"\1" * n, np.bool_)
-    for key, (_, _, place) in block.fields.items():
-        infos[key] = block.numbers[place].copy()
-        infos.setdefault(f"_{key}", mask.copy())
-    return infos
+@functools.lru_cache(64)
+def _plain_batcher(form: bytes, n: int) -> Callable[[bytes], dict[Any, Any] | None] | None:
+    """For the usual step, in which every env sends one record of the same numbers."""
+    fields, dtype = compile_form(form)
+    for key, (kind, detail, _) in fields.items():
+        if kind not in (SCALAR, ARRAY) or detail is np.bool_ or f"_{key}" in fields:
+            return None
+    columns = [(key, f"_{key}", place) for key, (_, _, place) in fields.items()]
+    every_env, new_mask = np.arange(n, dtype=np.int64).tobytes(), np.ones(n, np.bool_).copy
+
+    def batch(numbers: bytes) -> dict[Any, Any] | None:
+        records = np.frombuffer(numbers, dtype)
+        if records["env"].tobytes() != every_env:
+            return None
+        infos = {}
+        for key, mask_key, place in columns:
+            infos[key] = records[place].copy()
+            infos[mask_key] = new_mask()
+        return infos
+
+    return batch
 
 
 def list_infos(blocks: Sequence[Block], n: int) -> list[dict[Any, Any]]:

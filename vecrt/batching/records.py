@@ -14,6 +14,7 @@ from vecrt.batching import pickling
 SCALAR, ARRAY, DICT, OBJECT = range(4)
 Form = tuple[tuple[Any, int, Any], ...]
 Record = tuple[int, bytes, bytes, list[bytes] | None]  # env, pickled form, numbers, pickled objects
+Group = tuple[bytes, bytes, list[Any]]  # The records of one form, joined.
 
 _STRUCT_CODES: dict[type, str] = {
     **{int: "q", float: "d", bool: "?", np.bool_: "?", np.float32: "f", np.float64: "d"},
@@ -58,15 +59,19 @@ class InfoWriter:
         while self.records and self.records[-1][0] == env:
             self.records.pop()
 
-    def finish(self) -> list[tuple[bytes, bytes, list[Any]]]:
+    def finish(self) -> list[Group]:
         """Return the records joined by form, as built-in values, and start afresh."""
+        records, self.records = self.records, []
+        if records:
+            _, forms, chunks, pickles = zip(*records)
+            if forms.count(forms[0]) == len(forms) and not pickles[0]:
+                return [(forms[0], b"".join(chunks), [])]
         groups: dict[bytes, tuple[list[bytes], list[Any]]] = {}
-        for _, form, numbers, objects in self.records:
+        for _, form, numbers, objects in records:
             group = groups.get(form) or groups.setdefault(form, ([], []))
             group[0].append(numbers)
             if objects:
                 group[1].append(objects)
-        self.records.clear()
         return [(form, b"".join(numbers), objects) for form, (numbers, objects) in groups.items()]
 
 
@@ -108,13 +113,6 @@ class Block(NamedTuple):
     numbers: np.ndarray
     objects: list[list[bytes]]
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether each value batches as its column. Gymnasium boxes `np.bool_`, which is no `np.number`."""
-        return all(
-            kind in (SCALAR, ARRAY) and detail is not np.bool_ for kind, detail, _ in self.fields.values()
-        )
-
     def values(self, key: Any) -> list[Any]:
         """The values under `key`, one per record, as they were sent."""
         kind, detail, place = self.fields[key]
@@ -146,7 +144,7 @@ def _load_object(key: Any, pickled: bytes) -> Any:
         raise TypeError(f"the info under {key!r} cannot be unpickled: {error}") from error
 
 
-def read_blocks(groups: list[tuple[bytes, bytes, list[Any]]]) -> list[Block]:
+def read_blocks(groups: list[Group]) -> list[Block]:
     """Read what one or more writers finished, as one block per form."""
     by_form: dict[bytes, tuple[list[bytes], list[Any]]] = {}
     for form, numbers, objects in groups:
@@ -155,14 +153,15 @@ def read_blocks(groups: list[tuple[bytes, bytes, list[Any]]]) -> list[Block]:
         group[1].extend(objects)
     blocks = []
     for form, (chunks, objects) in by_form.items():
-        fields, dtype = _compile_form(form)
+        fields, dtype = compile_form(form)
         records = np.frombuffer(b"".join(chunks), dtype)
         blocks.append(Block(fields, records["env"], records, objects))
     return blocks
 
 
 @functools.lru_cache(_CACHED_FORMS)
-def _compile_form(pickled: bytes) -> tuple[dict[Any, Any], np.dtype[Any]]:
+def compile_form(pickled: bytes) -> tuple[dict[Any, Any], np.dtype[Any]]:
+    """Return a `Block`'s fields, and the dtype of its records."""
     columns: list[Any] = [("env", np.int64)]
     objects = 0
 
