@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 _OURS, _THEIRS = "#1565c0", "#9e9e9e"
 _BARS = {
     "Limit": ("bare loops (the limit)", "#424242"),
+    "Lockstep": ("bare loops in lockstep", "#6f6f6f"),
     "vecrt, caller steps": ("vecrt, caller_steps", "#64a5e8"),
     "vecrt": ("vecrt", _OURS),
     "Sync": ("Gymnasium Sync", _THEIRS),

@@ -15,6 +15,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecrt
 from benchmarks import chart, report
+from benchmarks.lockstep import Lockstep
 from benchmarks.peers import PEERS, Settings
 from benchmarks.workloads import WORKLOADS
 from vecrt.cli.timing import Limit, Runner, Stepper, gymnasium_async, median_ratio, take_turns
@@ -63,11 +64,12 @@ def measure(name: str, peers: bool, rounds: int, seconds: float) -> report.Rates
     """A runner that fails has no rates."""
     workload = WORKLOADS[name]
     factories = [workload.factory] * workload.num_envs
+    bare_loops = (Limit, Lockstep) if workload.works else ()
     runners: dict[str, Runner | None] = {
         "vecrt": Stepper(vecrt.AsyncVectorEnv(factories)),
         "vecrt, caller steps": Stepper(vecrt.AsyncVectorEnv(factories, caller_steps=True)),
         "vecrt, no copy": Stepper(vecrt.AsyncVectorEnv(factories, copy=False)),
-        **({"Limit": Limit(workload.factory, workload.num_envs)} if workload.works else {}),
+        **{kind.__name__: kind(workload.factory, workload.num_envs) for kind in bare_loops},
         "Sync": Stepper(SyncVectorEnv(factories)),
         "Sync, no copy": Stepper(SyncVectorEnv(factories, copy=False)),
         "Async": Stepper(gymnasium_async(factories)),
@@ -86,7 +88,7 @@ def table(results: dict[str, report.Rates]) -> str:
     def cell(rates: list[float] | None) -> str:
         if not rates:
             return "-" if rates is None else "fails"
-        return report.spread([rate / 1000 for rate in rates], ".3g")
+        return report.spread([rate / 1000 for rate in rates], ".0f" if min(rates) >= 1e5 else ".3g")
 
     runners = dict.fromkeys(runner for rates in results.values() for runner in rates)
     rows = [["Thousand env steps/s", *results], ["---"] * (len(results) + 1)]
@@ -117,6 +119,8 @@ def main() -> None:
         if rates := results.get(name):
             others = report.faster(rates, "Sync", "Async") if other == "Gymnasium" else rates[other]
             report.judge(f"{name}: {runner} / {other}", rates[runner], others, target)
+            if other != "Sync" and "Lockstep" in rates:
+                print(f"  bare loops in lockstep: {median_ratio(rates['Lockstep'], others):.2f}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "throughput.md").write_text(f"{hardware}\n\n{table(results)}")
     (arguments.out / "throughput.json").write_text(json.dumps(results))

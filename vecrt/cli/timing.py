@@ -62,7 +62,7 @@ class Stepper:
         self.envs.close()
 
 
-class _BareLoop(gymnasium.Env[Any, Any]):
+class BareLoop(gymnasium.Env[Any, Any]):
     """Holds envs in a worker. A reset takes the place of a step, as in a vector env."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(1)
@@ -74,7 +74,7 @@ class _BareLoop(gymnasium.Env[Any, Any]):
         for env, seed in zip(self._envs, seeds):
             env.reset(seed=seed)
 
-    def _round(self) -> None:
+    def step_all(self) -> None:
         ended, action = self._ended, self._action
         for index, env in enumerate(self._envs):
             if ended[index]:
@@ -85,7 +85,7 @@ class _BareLoop(gymnasium.Env[Any, Any]):
                 ended[index] = terminated or truncated
 
     def run(self, seconds: float) -> float:
-        return len(self._envs) * calls_per_second(self._round, seconds)
+        return len(self._envs) * calls_per_second(self.step_all, seconds)
 
     def close(self) -> None:
         for env in self._envs:
@@ -97,7 +97,7 @@ class Limit:
 
     def __init__(self, factory: Factory, num_envs: int) -> None:
         shares = divide(range(num_envs), min(num_envs, system.usable_cores()))
-        self._loops = AsyncVectorEnv([functools.partial(_BareLoop, factory, share) for share in shares])
+        self._loops = AsyncVectorEnv([functools.partial(BareLoop, factory, share) for share in shares])
 
     def run(self, seconds: float) -> float:
         return sum(self._loops.call("run", seconds))
