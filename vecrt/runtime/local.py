@@ -57,6 +57,9 @@ class LocalBackend:
         self._server: Server | None = None
         self._inline_order: Order | None = None
         self._board: Board | None = None
+        allowed = sorted(system.affinity() or ())
+        self._homes = allowed if len(spans) == len(allowed) and not inline else []
+        self._residents = {core: worker for worker, core in enumerate(self._homes)}
 
     def start(self, worker: int, factories: Factories) -> None:
         span = self.spans[worker]
@@ -70,9 +73,6 @@ class LocalBackend:
             process.join_all([self._workers[worker]], _RETIRE_SECONDS)
             self._remove(worker)
         method = self._context or launch.default_start_method()
-        cores = sorted(system.affinity() or ())
-        fills_cores = len(self.spans) == len(cores) and self._inline is None
-        home = cores[worker] if fills_cores else None
         start = functools.partial(
             launch.launch,
             method,
@@ -80,7 +80,7 @@ class LocalBackend:
             self._envs,
             factories,
             threads=self._threads,
-            home=home,
+            home=self._homes[worker] if self._homes else None,
             daemon=self._daemon,
         )
         bell = FileBell() if self._waiter else SemaphoreBell()
@@ -104,11 +104,15 @@ class LocalBackend:
         return self._board
 
     def send(self, orders: dict[int, Order]) -> None:
+        # The worker on the caller's core goes last: once woken, it may take the core for its whole step.
+        last = self._residents.get(system.current_core()) if self._residents else None
         for worker, order in orders.items():
             if worker == self._inline:
                 self._inline_order = order
-            else:
+            elif worker != last:
                 self._workers[worker].send(order)
+        if last in orders:
+            self._workers[last].send(orders[last])
 
     def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> Reply | None:
         if self._inline_order is not None:

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-_CHEAP_SECONDS = 25e-6
+_CHEAP_SECONDS = 250e-6
 _UNTIMED_STEPS = 15
 
 
 class Stopwatch:
     """Adds to `seconds`, which has one place per env.
 
-    Reading the clock for each env costs 5% of a CartPole step. So while the envs are that cheap, most steps
-    are timed as a whole, and that time is divided among the envs as the other steps' was.
+    Reading the clock for each env costs 5% of a CartPole step, and 2% of a MuJoCo one. So while the envs are
+    cheap, most steps are timed as a whole, and that time is divided among the envs as the other steps' was.
     """
 
     def __init__(self, seconds: np.ndarray) -> None:

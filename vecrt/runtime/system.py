@@ -138,6 +138,11 @@ def set_affinity(cores: set[int] | None) -> None:
         os.sched_setaffinity(0, cores)
 
 
+def current_core() -> int:
+    """The core that this thread is on. Linux only."""
+    return _libc()[0].sched_getcpu()
+
+
 def homing(core: int) -> Callable[[], None]:
     """Return a function that moves this thread to `core` if it is elsewhere, and does not pin it there."""
     current = _libc()[0].sched_getcpu
