@@ -69,14 +69,22 @@ class Encoder:
             return self._mixed(values, [(value.dtype, value.ndim, value.shape[1:]) for value in values])
         if dtype.kind not in "biufc":
             return self.pickled(values)
-        start = self._size
         self._parts += map(np.ascontiguousarray, values)
-        self._size += sum(map(_size_of, values))
-        if padding := -self._size % _ALIGNMENT:
-            self._parts.append(bytes(padding))
-            self._size += padding
         lengths = list(map(len, values)) if first.ndim else len(values)
-        return _ARRAYS, dtype.str, tail, lengths, start
+        return _ARRAYS, dtype.str, tail, lengths, self._advance(sum(map(_size_of, values)))
+
+    def block(self, array: np.ndarray) -> Column:
+        """Add one array of numbers, several times as fast as `column` does. `view` reads it."""
+        self._parts.append(np.ascontiguousarray(array))
+        return array.shape, array.dtype.str, self._advance(array.nbytes)
+
+    def _advance(self, size: int) -> int:
+        """Count the `size` bytes that were just added, and return where they start."""
+        start = self._size
+        if padding := -size % _ALIGNMENT:
+            self._parts.append(bytes(padding))
+        self._size += size + padding
+        return start
 
     def _dicts(self, values: Sequence[dict[Any, Any]]) -> Column:
         keys = list(map(tuple, values))
@@ -97,6 +105,11 @@ class Encoder:
 def read_header(message: Any) -> Any:
     size = int.from_bytes(message[-8:], "little")
     return marshal.loads(message[-8 - size : -8])
+
+
+def view(block: Column, message: Any) -> np.ndarray:
+    shape, dtype, start = block
+    return np.ndarray(shape, dtype, message, start)
 
 
 def decode(column: Column, message: Any, copy: bool = True) -> list[Any]:

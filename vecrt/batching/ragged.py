@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import utils
 
-from vecrt.batching.columns import Column, Encoder, decode
+from vecrt.batching.columns import Column, Encoder, decode, view
 from vecrt.batching.graphs import GraphBatch
 from vecrt.batching.leaves import RAGGED_SPACES, Leaf
 from vecrt.batching.packing import GraphPacker
+
+_graph_fields = attrgetter(*GraphBatch.__slots__)
 
 
 class Codec:
@@ -61,11 +65,13 @@ class PackedCodec(Codec):
         self._pack = GraphPacker(leaf.space, leaf.name)
 
     def encode(self, values: Sequence[Any], encoder: Encoder) -> Column:
-        batch = self._pack(values)
-        return tuple([encoder.column([getattr(batch, field)]) for field in GraphBatch.__slots__])
+        fields = _graph_fields(self._pack(values))
+        return tuple([encoder.block(x) if type(x) is np.ndarray else [encoder.column([x])] for x in fields])
 
     def decode(self, column: Column, message: Any) -> GraphBatch:
-        return GraphBatch(*[decode(field, message, copy=False)[0] for field in column])
+        return GraphBatch(
+            *[view(x, message) if type(x) is tuple else decode(x[0], message, copy=False)[0] for x in column]
+        )
 
     def select(self, piece: GraphBatch, positions: list[int]) -> GraphBatch:
         return piece[positions]
