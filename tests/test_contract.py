@@ -104,12 +104,22 @@ def test_gymnasiums_vector_wrappers_work_on_top():
     results = []
     for envs in (vecrt.make_vec("Pendulum-v1", 3), gymnasium.make_vec("Pendulum-v1", 3, "sync")):
         envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(wrappers.ClipAction(envs)))
-        envs = wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(envs))
+        envs = wrappers.RecordEpisodeStatistics(envs)
         envs.reset(seed=0)
         steps = [envs.step(np.full((3, 1), 5.0, np.float32)) for _ in range(200)]
-        results.append([[step[:4] for step in steps], [info["episode"]["r"] for info in steps[-1][4]]])
+        results.append([[step[:4] for step in steps], steps[-1][4]["episode"]["r"]])
         envs.close()
     assert_same(*results)
+
+
+def test_gymnasiums_wrapper_turns_infos_into_a_list():
+    results = []
+    for envs in (vecrt.make_vec("FrozenLake-v1", 3), gymnasium.make_vec("FrozenLake-v1", 3, "sync")):
+        listed = wrappers.DictInfoToList(envs)
+        results.append([listed.reset(seed=0)[1], listed.step(np.ones(3, int))[4]])
+        listed.close()
+    assert_same(*results)
+    assert [set(info) for info in results[0][1]] == [{"prob"}] * 3
 
 
 def test_make_vec_passes_everything_on():
