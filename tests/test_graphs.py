@@ -81,3 +81,9 @@ def test_to_pyg_equals_from_data_list():
             torch.testing.assert_close(left.to_dict(), right.to_dict(), rtol=0, atol=0)
 
     check()
+
+
+def test_links_in_column_order_are_shifted_too():
+    ring = graph([1, 2, 3], [[0, 1], [1, 2], [2, 0]])
+    ring = ring._replace(edge_links=np.asfortranarray(ring.edge_links))  # As `np.argwhere` returns them.
+    assert pack([ring, ring]).edge_links.tolist() == [[0, 1], [1, 2], [2, 0], [3, 4], [4, 5], [5, 3]]

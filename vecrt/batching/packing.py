@@ -45,6 +45,7 @@ class GraphPacker:
         ]
         nodes, node_counts = _join_features(self._nodes, node_lists, forms, 0, FLAT_NODES)
         links, edge_counts = _join(self._links, link_lists, forms, NO_LINKS, FLAT_LINKS)
+        links = np.ascontiguousarray(links)  # Joining keeps the column order of `argwhere` or a transpose.
         edges = None
         if self._edges is not None:
             edges, counts = _join_features(self._edges, edge_lists, forms, NO_EDGES, FLAT_EDGES)
