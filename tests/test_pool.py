@@ -99,3 +99,14 @@ def test_packed_graphs():
             batch, *_, infos = pool.recv()
             assert batch in pool.observation_space
             assert_same(list(batch), [Sampler(GRAPH).reset(seed=int(env))[0] for env in infos["env_id"]])
+
+
+def test_set_attr_in_mid_run_leaves_the_trajectories_alone():
+    with vecrt.Pool([Counter, lambda: Counter(1, pause=0.05)], num_workers=2) as pool:
+        pool.async_reset()
+        ids = pool.recv()[4]["env_id"]
+        for step in range(1, 4):
+            pool.set_attr("gain", step)
+            observations, rewards, _, _, infos = pool.step([0, 0], ids)
+            assert observations[:, 2].tolist() == rewards.tolist() == [step, step]
+            ids = infos["env_id"]

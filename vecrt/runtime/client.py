@@ -107,6 +107,7 @@ class Client:
             )
         pickled = dict(zip(envs, map(pickling.dumps, values)))
         self._ask("set_attr", envs, lambda own: request("set", own, name, [pickled[env] for env in own]))
+        self._fleet.replies.clear()  # A pool would take them for those of its next steps.
         assert self._fleet.ledger is not None
         for env, value in pickled.items():
             attributes = self._fleet.ledger.attributes[env]
