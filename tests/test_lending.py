@@ -88,3 +88,12 @@ def test_views_last_until_the_next_step():
         envs.reset()
         view = envs.step([0, 0])[0]
         assert holds(view, [2, 2]) and not view.flags.owndata
+
+
+def test_closing_frees_the_batches_while_a_later_fork_holds_the_file():
+    envs = vecrt.AsyncVectorEnv([Clock] * 4)
+    envs.reset(), envs.step([0] * 4)
+    with open(os.dup(envs._fleet.backend.file.fd)) as file:
+        assert os.fstat(file.fileno()).st_blocks * 512 > 4 << 20
+        envs.close()
+        assert os.fstat(file.fileno()).st_blocks * 512 < 1 << 16

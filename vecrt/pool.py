@@ -246,4 +246,7 @@ class Pool(Client):
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers, as `AsyncVectorEnv.close` does."""
         if not self.closed:
+            board = getattr(self._fleet, "board", None)  # The interpreter's exit may have closed the fleet.
             self._shut_down(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout)
+            if board:
+                board.free(range(len(board.slots)))

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from vecrt.batching.layout import Layout, align
 from vecrt.batching.leaves import ARRAY_SPACES
 from vecrt.batching.ragged import codec_for
+from vecrt.runtime import system
 
 # Actions keep the dtype that the caller gave them, as under `SyncVectorEnv`. Orders name it by position.
 ACTION_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()]
@@ -63,6 +65,11 @@ class Board:
         self.action_bytes = np.ndarray((n, self._action_bytes), np.uint8, buffer, self._starts[4])
         self.slots = [self.layout.arrays(buffer, n, self.slot_start(slot)) for slot in range(self.plan.slots)]
         return self
+
+    def free(self, slots: Iterable[int]) -> None:
+        """Give back the memory of `slots` now: a loan, or any process forked since, keeps the file open."""
+        for slot in slots:
+            system.free_pages(self.buffer, self.slot_start(slot), self.slot_bytes)
 
     def actions(self, code: int) -> np.ndarray:
         """The actions, as the dtype `ACTION_DTYPES[code]`. An env's row has one place for every dtype."""

@@ -64,10 +64,9 @@ class Lender:
         ]
 
     def close(self) -> None:
-        """Free the slots that are not lent, since one loan keeps the whole file open."""
-        if self._lent:
-            for slot in set(range(SLOTS)) - set(self._lent):
-                system.free_pages(self._board.buffer, self._board.slot_start(slot), self._board.slot_bytes)
+        """Free the slots that the caller cannot see."""
+        if self._copy:
+            self._board.free(set(range(SLOTS)) - set(self._lent))
 
 
 @functools.cache
