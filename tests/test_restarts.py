@@ -161,3 +161,22 @@ def test_stats_point_at_the_slow_env():
     assert (slow.envs, slow.slowest_env) == (range(2, 4), 3)
     assert slow.env_seconds >= slow.slowest_env_seconds >= 0.1 > fast.env_seconds
     assert fast.waiting_seconds >= 0.09 and fast.memory_bytes > 0
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_replaced_env_can_be_rendered_at_once_and_that_changes_nothing(mode):
+    class Drawn(Counter):
+        def observe(self):
+            return np.array([self.seed or 0, 0, self.t])
+
+        def render(self):
+            assert self.episode >= 0, "not reset"
+            return self.t
+
+    runs = []
+    for renders in (False, True):
+        with vecrt.AsyncVectorEnv([Drawn], autoreset_mode=mode, recycle_steps=3) as envs:
+            envs.reset(seed=1)
+            runs.append([(envs.step([0])[:4], renders and envs.render())[0] for _ in range(9)])
+    assert sum(step[3].item() for step in runs[0]) == 2
+    assert_same(*runs)

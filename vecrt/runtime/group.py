@@ -44,6 +44,7 @@ class Group:
         self._unbuilt: dict[int, Replacement] = {}
         self._replaced: dict[int, Replacement] = {}
         self._seeds: dict[int, int | None] = {}
+        self._blank: set[int] = set()  # Rebuilt in mid-run, and not called since.
         self._infos = InfoWriter()
         self._resume: Callable[[], list[Any]] | None = None
 
@@ -228,7 +229,16 @@ class Group:
             self._states[index] = _FLAGGED if replacement.observation is None else _LOST
             self._replaced[index] = replacement
             self._seeds[index] = replacement.seed
+            if replacement.observation is not None:
+                self._blank.add(index)
             del self._unbuilt[index]
+
+    def for_call(self, index: int) -> Any:
+        """Return an env. A rebuilt one is reset first, since `render` and the like need an episode."""
+        if index in self._blank and index in self._seeds:
+            self.envs[index].reset(seed=self._seeds[index])  # Its autoreset repeats this one.
+        self._blank.discard(index)
+        return self.envs[index]
 
     def resume(self) -> list[Any] | None:
         """Finish the step or reset that an exception stopped. Returns None if there is none."""

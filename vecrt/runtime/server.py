@@ -135,7 +135,7 @@ class Server:
         self._call = call
         for env in envs:
             self._progress.mark(progress.CALL, env - self._span.start)
-            yield self._group.envs[env - self._span.start]
+            yield self._group.for_call(env - self._span.start)
 
     def restore(
         self, plan: Plan, replacements: dict[int, Replacement], word: int, message: bytes, resume: bool
