@@ -190,3 +190,13 @@ def test_cgroup_quotas(tmp_path, files, expected):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert system._cgroup_values("cpu.max", "cpu/cpu.cfs_quota_us", tmp_path) == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_warning_about_waiting_envs_breaks_nothing_as_an_error():
+    with vecrt.AsyncVectorEnv([lambda: Counter(pause=0.005)] * 2, num_workers=1) as envs:
+        envs.reset()
+        with pytest.raises(UserWarning, match="num_workers"):
+            for _ in range(25):
+                envs.step([0, 0])
+        assert envs.step([0, 0])[0][:, 2].tolist() == list(envs.get_attr("t"))

@@ -128,7 +128,8 @@ class Fleet:
         self.broken = _INTERRUPTED
         pending = self.pending
         deadline = None if timeout is None else monotonic() + timeout
-        target = len(pending) - 1 if until_one else 0
+        target = max(0, len(pending) - 1) if until_one else 0
+        waiting = None
         errors: list[tuple[BaseException, str | None]] = []
         while len(pending) > target and not errors:
             for worker, word, message in found or self.backend.wait(timeout):
@@ -140,7 +141,7 @@ class Fleet:
                 if self._remember:
                     self._note(worker, order)
                 if word & protocol.MOSTLY_WAITS:
-                    self._advise(worker)
+                    waiting = worker
             found = ()
             if self._queue:
                 self._dispatch()
@@ -152,6 +153,8 @@ class Fleet:
         if errors:
             self.broken = next((reason for _, reason in errors if reason), None)
             raise errors[0][0]
+        if waiting is not None:
+            self._advise(waiting)  # Last, since a filter may turn the warning into an exception.
         return len(pending) <= target
 
     def _note(self, worker: int, order: Order) -> None:
