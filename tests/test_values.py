@@ -152,10 +152,11 @@ class Key(enum.Enum):
     [
         [{"a": {"b": {"c": 1.5}}}, {}, {"a": {"d": "text"}}],
         [{Key.SPEED: 1.0}, {}, {Key.SPEED: 2.0}],
+        [{"a": np.ones(2), "b": 1}, {"a": [2.0, 3.0], "b": enum.IntEnum("Gear", "LOW HIGH").HIGH}],
         [{"graph": graph(3, 2)}, {"flag": np.True_}, {"small": np.float16(1), "list": [1, 2]}],
         [{"heavy": np.ones(20_000_000, np.uint8)}] * 2,
     ],
-    ids=["nested", "enum", "objects", "heavy"],
+    ids=["nested", "enum", "alike", "objects", "heavy"],
 )
 def test_infos_have_gymnasiums_layout(infos):
     sync = SyncVectorEnv([functools.partial(Scripted, info=info) for info in infos])

@@ -74,10 +74,7 @@ def _batch_values(key: Any, blocks: list[Block], n: int) -> Any:
         return batch_infos([block._replace(fields=block.fields[key][2]) for block in blocks], n)
     # Gymnasium boxes `np.bool_`, which is no `np.number`.
     if (kind == SCALAR or kind == ARRAY) and detail is not np.bool_:
-        fields = [block.fields[key] for block in blocks]
-        columns = [
-            block.numbers[field[2]] for block, field in zip(blocks, fields) if field[0] in (SCALAR, ARRAY)
-        ]
+        columns = [column for block in blocks if (column := _as_numbers(block, key)) is not None]
         dtype = _common_dtype(columns) if len(columns) == len(blocks) else None
         if dtype is not None:
             batch = np.zeros((n, *columns[0].shape[1:]), dtype)
@@ -94,6 +91,21 @@ def _batch_values(key: Any, blocks: list[Block], n: int) -> Any:
     for env, value in pairs:
         batch[env] = value
     return batch
+
+
+def _as_numbers(block: Block, key: Any) -> np.ndarray | None:
+    """Gymnasium also stores a list or an `IntEnum` in the array that the first env's numbers began."""
+    kind, _, place = block.fields[key]
+    if kind == SCALAR or kind == ARRAY:
+        return block.numbers[place]
+    values = block.values(key)
+    if not all(isinstance(value, int | float | list | tuple) for value in values):
+        return None
+    try:
+        column = np.array(values)
+    except ValueError:
+        return None
+    return column if column.dtype.kind in "biufc" else None
 
 
 def _common_dtype(columns: list[np.ndarray]) -> np.dtype[Any] | None:
