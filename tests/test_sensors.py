@@ -11,7 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode
 
 import vecrt
-from tests.checks import assert_matches_sync, run_script
+from tests.checks import assert_matches_sync, assert_same, run_script
 from vecrt import Observable
 
 
@@ -200,3 +200,25 @@ def test_a_class_from_a_script_under_a_clean_start(tmp_path):
             print(envs.reset()[0].tolist())
     """
     assert run_script(tmp_path, source) == "[[0.0, 1.0]]\n"
+
+
+def test_a_misplaced_mark_is_reported():
+    class Misplaced(vecrt.SensorEnv):
+        maybe: Annotated[float, vecrt.Observable()] | None
+        assigned: float = vecrt.Observable()
+
+    first, second = Misplaced.observable_errors()[:2]
+    assert "maybe has its mark inside" in first and "assigned needs the form Annotated" in second
+
+
+def test_an_image_that_is_returned_is_written_or_refused():
+    def observe(image):
+        class Returning(vecrt.SensorEnv):
+            def sensors(self):
+                return [vecrt.ImageSensor("eye", (1, 2, 1), lambda pixels: image)]
+
+        return Returning().observe()
+
+    assert_same(observe([[[1], [2]]]), observe(np.uint8([[[1], [2]]])))
+    with pytest.raises(TypeError, match="'eye': expected uint8 pixels"):
+        observe(np.full((1, 2, 1), 300.0))

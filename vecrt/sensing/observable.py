@@ -109,9 +109,13 @@ class Declarations:
                     mark = Observable() if mark is Observable else mark
                     if isinstance(mark, Observable):
                         yield self._member(attribute, mark, kind)
+            elif _holds_mark(hint):
+                yield self._member(attribute, Observable(), None, f"has its mark inside {hint}")
 
     def _properties(self) -> typing.Iterator[Member]:
         for attribute, value in vars(self._cls).items():
+            if isinstance(value, Observable):
+                yield self._member(attribute, value, None, "needs the form Annotated[float, Observable()]")
             mark = getattr(_function_of(value), "_vecrt_observable", None)
             if not isinstance(mark, Observable):
                 continue
@@ -145,6 +149,10 @@ class Declarations:
         if error is None and size == 0:
             error = f"has the unsupported type {getattr(kind, '__name__', kind)}"
         return Member(attribute, mark.name or label, mark.stack, kind, size, error and f"{label} {error}")
+
+
+def _holds_mark(hint: Any) -> bool:
+    return hint is Observable or isinstance(hint, Observable) or any(map(_holds_mark, typing.get_args(hint)))
 
 
 def _size_of(kind: Any) -> int:

@@ -75,7 +75,9 @@ class ImageSensor(Sensor):
     def write(self, writer: WriteAdapter) -> int:
         pixels = writer.array
         returned = self._draw(pixels)
-        if isinstance(returned, np.ndarray) and returned is not pixels:
+        if isinstance(returned, np.ndarray | list) and returned is not pixels:
+            if pixels.dtype.kind != "f" and np.asarray(returned).dtype.kind == "f":
+                raise TypeError(f"sensor {self.name!r}: expected {pixels.dtype} pixels, got floats")
             return _write_block(self, writer, returned)
         return pixels.size
 
