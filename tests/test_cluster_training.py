@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import pytest
 import ray
+import torch
 
 from tests.checks import ROOT
 from vecrt import learning
@@ -64,6 +65,18 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     assert losses == pytest.approx(expected, abs=1e-5)
     for name, moments in single._normalizer.moments.items():
         np.testing.assert_allclose(trainer.agent._normalizer.moments[name].mean, moments.mean)
+
+
+def test_buffers_reach_the_global_copy_in_the_gradient_mode():
+    class Normed(learning.TorchArchitecture):
+        def build_encoder(self):
+            return torch.nn.BatchNorm1d(4)
+
+    shared = dataclasses.replace(job(epochs=3), architecture=Normed)
+    with contextlib.closing(GradientTrainer(shared, Crew(shared, Needs(1), 0))) as trainer:
+        trainer.update()
+    (norm,) = [each for each in trainer.agent.network.model.modules() if hasattr(each, "running_var")]
+    assert norm.num_batches_tracked == 3 and (norm.running_var < 0.9).all()
 
 
 def test_the_lag_is_bounded():

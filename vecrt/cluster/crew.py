@@ -24,6 +24,8 @@ from vecrt.runtime.fleet import CLOSE_SECONDS
 
 logger = logging.getLogger("vecrt")
 
+Buffers = dict[int, np.ndarray]  # The weights that a forward pass changes, such as BatchNorm's statistics.
+
 
 class Member:
     """The actor. Weights reach it as references, which Ray resolves from the object store."""
@@ -48,8 +50,8 @@ class Member:
         assert isinstance(self._agent, PPO)
         self._batches: Iterator[Samples] = self._agent._minibatches(self._samples, advantages, count)
 
-    def gradients(self, weights: list[np.ndarray]) -> tuple[int, list[np.ndarray], Losses] | None:
-        """The rows, the gradients and the losses of this actor's part of the next minibatch."""
+    def gradients(self, weights: list[np.ndarray]) -> tuple[int, list[np.ndarray], Losses, Buffers] | None:
+        """The rows, gradients, losses and changed buffers of this actor's part of the next minibatch."""
         inputs, targets = next(self._batches)
         if not len(targets.actions):
             return None
@@ -57,7 +59,9 @@ class Member:
         network.set_weights(weights)
         network.reset_accumulated_gradients()
         losses = network.accumulate_gradients(inputs, targets)
-        return len(targets.actions), network.accumulated_gradients, losses
+        after = enumerate(network.get_weights())
+        buffers = {index: array for index, array in after if not np.array_equal(array, weights[index])}
+        return len(targets.actions), network.accumulated_gradients, losses, buffers
 
     def close(self, grace: float) -> None:
         self._trainer.close()

@@ -120,13 +120,20 @@ class GradientTrainer(_Leader):
                 steps.append(self._apply(*zip(*filter(None, parts.values()))))
         return experiences, mean_losses(steps)
 
-    def _apply(self, rows: Any, gradients: Any, losses: Any) -> Losses:
+    def _apply(self, rows: Any, gradients: Any, losses: Any, buffers: Any) -> Losses:
         network = self.agent.network
         shares = [count / sum(rows) for count in rows]
 
         def mean(values: Any) -> Any:
             return sum(share * value for share, value in zip(shares, values))
 
+        if changed := set().union(*buffers):
+            weights = network.get_weights()
+            for index in changed:
+                old = weights[index]
+                new = np.asarray(mean([own.get(index, old) for own in buffers]))
+                weights[index] = np.asarray(new if old.dtype.kind == "f" else new.round(), old.dtype)
+            network.set_weights(weights)
         joined = [mean(arrays) for arrays in zip(*gradients)]
         norm = math.sqrt(sum(float(np.square(array).sum()) for array in joined))
         limit = network.network_parameters.max_grad_norm
