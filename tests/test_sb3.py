@@ -44,6 +44,7 @@ def test_attributes_methods_and_images():
     envs.reset()
     envs.set_attr("gain", [1, 2], indices=[0, 2])
     assert envs.get_attr("gain") == [[1, 2], 1.0, [1, 2]]
+    assert envs.get_attr("name", -1) == [2]
     assert envs.env_method("add", 10, indices=1, b=100) == [111]
     assert envs.has_attr("gain") and not envs.has_attr("nothing")
     assert envs.env_is_wrapped(Monitor) == [True] * 3

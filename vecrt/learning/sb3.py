@@ -73,7 +73,7 @@ class SubprocVecEnv(VecEnv):
                 **after_reset.pop("final_info"),
                 "terminal_observation": after_reset.pop("final_obs"),
             }
-            if after_reset.pop("restarted", False):
+            if truncated[env] and after_reset.pop("restarted", False):
                 infos[env]["restarted"] = True
         for info, cut in zip(infos, (truncated & ~terminated).tolist()):
             info["TimeLimit.truncated"] = cut
@@ -91,14 +91,18 @@ class SubprocVecEnv(VecEnv):
             return [None] * self.num_envs
         return list(self._envs.render())
 
+    def _chosen(self, indices: VecEnvIndices) -> list[int]:
+        chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        return [range(self.num_envs)[env] for env in chosen]  # They may be negative.
+
     def has_attr(self, attr_name: str) -> bool:
         return all(self._envs._apply(None, functools.partial(inspection.has, attr_name)))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return list(self._envs._apply(indices, functools.partial(inspection.get, attr_name)))
+        return list(self._envs._apply(self._chosen(indices), functools.partial(inspection.get, attr_name)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        envs = self._envs._choose(indices)
+        envs = self._chosen(indices)
         self._envs.set_attr(attr_name, [value] * len(envs), envs)
 
     def env_method(
@@ -106,11 +110,14 @@ class SubprocVecEnv(VecEnv):
     ) -> list[Any]:
         return list(
             self._envs._apply(
-                indices, functools.partial(inspection.call, method_name, method_args, method_kwargs)
+                self._chosen(indices),
+                functools.partial(inspection.call, method_name, method_args, method_kwargs),
             )
         )
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
-        return list(self._envs._apply(indices, functools.partial(inspection.is_wrapped, wrapper_class)))
+        return list(
+            self._envs._apply(self._chosen(indices), functools.partial(inspection.is_wrapped, wrapper_class))
+        )
