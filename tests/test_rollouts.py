@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import vecrt
 from tests.checks import run_script
-from tests.envs import GRAPH, Counter, Sampler, counters, fault
+from tests.envs import GRAPH, Counter, Sampler, Scripted, counters, fault
 from vecrt.batching.layout import Layout
 from vecrt.learning import Collector
+from vecrt.learning.actions import Gaussian, read_masks
 from vecrt.learning.normalization import Moments
 from vecrt.learning.replay import Replay, Transitions
 
@@ -88,3 +90,21 @@ def test_an_architecture_without_torch_learns(tmp_path):
         runpy.run_module("examples.numpy_architecture", run_name="__main__")
     """
     assert float(run_script(tmp_path, source).split()[-1]) > 100
+
+
+def test_an_envs_own_info_named_restarted_is_no_loss():
+    envs = SyncVectorEnv([lambda: Scripted(info={"restarted": True})])
+    assert Collector(envs).collect(idle, 3).valid.all()
+
+
+def test_a_list_of_legal_actions_is_no_mask():
+    envs = SyncVectorEnv([lambda: Scripted(info={"legal": np.array([0, 2])})])
+    envs.reset()
+    with pytest.raises(ValueError, match="each 0 or 1"):
+        read_masks(envs.step([0])[4], "legal", np.ones((1, 2), bool))
+
+
+def test_the_largest_float_is_no_bound():
+    huge = np.finfo(np.float32).max
+    space = spaces.Box(np.float32([-huge, 0, 0]), np.float32([1, huge, 4]))
+    assert Gaussian(space).for_env(np.float32([[0.5] * 3])).tolist() == [[0.5, 0.5, 3]]

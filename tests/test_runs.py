@@ -12,7 +12,9 @@ import pytest
 from gymnasium import spaces
 
 from tests.checks import ROOT, assert_same, start_script
+from tests.envs import Scripted, box
 from vecrt import learning
+from vecrt.cli.common import parse_pairs
 from vecrt.learning.run_folder import RunFolder
 
 QUICK = {
@@ -191,3 +193,42 @@ def test_version_1_runs_open_whole(name, tmp_path):
     env = json.loads((run / "run.json").read_text())["env"]
     learning.train(env, run, resume=True, steps=int(history[-1]) + 1, vector_kwargs={"num_workers": 0})
     assert logged_steps(run)[:-1] == history
+
+
+def test_resuming_to_fewer_steps_than_are_done_is_refused(run):
+    before = (run / "run.json").read_bytes()
+    with pytest.raises(ValueError, match=r"has done \d+ steps already"):
+        learning.train("CartPole-v1", run, resume=True, steps=10)
+    assert (run / "run.json").read_bytes() == before
+
+
+def test_divergence_in_the_last_step_is_an_error(tmp_path):
+    settings = {"rollout_steps": 16, "epochs": 1, "learning_rate": 1e39}
+    with pytest.raises(FloatingPointError, match="last good checkpoint"):
+        learning.train("CartPole-v1", tmp_path, steps=5, **{**QUICK, "hyperparameters": settings})
+
+
+def test_an_ignored_part_may_hold_anything(tmp_path):
+    space = spaces.Tuple([box(1), spaces.Tuple([box(1), box(1)])])
+    env = functools.partial(Scripted, space, [([0.5], ([0.5], [np.inf]))])
+    settings = parse_pairs("--set", ["ignore=1.1", "rollout_steps=4"])
+    learning.train(env, tmp_path, steps=5, **{**QUICK, "hyperparameters": settings})
+    assert logged_steps(tmp_path) == [8]
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [({"env_kwarg": {}}, "unknown key 'env_kwarg'"), ({"env_kwargs": {"mode": "fast"}}, "'mode'.*literal")],
+)
+def test_a_wrong_edit_of_the_settings_is_named(run, edit, message):
+    path = run / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    with pytest.raises(ValueError, match=f"run.json is damaged.*{message}"):
+        learning.evaluate(run)
+
+
+def test_the_checksum_covers_dtypes(run):
+    path = run / "checkpoint.safetensors"
+    path.write_bytes(path.read_bytes().replace(b"F32", b"I32", 1))
+    with pytest.raises(ValueError, match="checksum"):
+        learning.evaluate(run)

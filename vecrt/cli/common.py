@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -24,11 +24,14 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
     """Read KEY=VALUE, where the value is a Python literal, or else text."""
-    values = {}
+    values: dict[str, Any] = {}
     for pair in pairs or ():
         key, equals, text = pair.partition("=")
         if not key or not equals:
             raise ValueError(f"{option} takes KEY=VALUE, got {pair!r}")
+        if key == "ignore" and option == "--set" and not text.startswith(("[", "(")):
+            values[key] = text  # Paths such as 0.10 are no numbers.
+            continue
         try:
             values[key] = ast.literal_eval(text)
         except (ValueError, SyntaxError):
@@ -37,17 +40,20 @@ def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def command(interrupted: str = "interrupted") -> Iterator[None]:
+def command(interrupted: Callable[[], str] = lambda: "interrupted") -> Iterator[None]:
     """Turn errors into a line on stderr. Standard output is kept for the result, whatever envs print."""
     sys.path.append(os.getcwd())  # For `module:Id`: a console script does not look there.
-    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under `nohup` a hang-up is ignored, and stays so.
+    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
     sys.stdout.flush()
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:
         yield
     except KeyboardInterrupt:
-        print(interrupted, file=sys.stderr)
+        print(interrupted(), file=sys.stderr)
         raise typer.Exit(130) from None
     except Exception as error:
         if os.environ.get("VECRT_TRACEBACK"):
@@ -64,4 +70,5 @@ def command(interrupted: str = "interrupted") -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(stdout, 1)
         os.close(stdout)
-        signal.signal(signal.SIGTERM, terminate)
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)

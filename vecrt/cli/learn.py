@@ -73,7 +73,8 @@ def train(
 ) -> None:
     """Train PPO or DQN into a run folder. Ctrl-C saves."""
     out = out or Path("runs", re.sub(r"[^\w-]+", "-", env_id))
-    with command(f"interrupted: what was learned is in {out}; add --resume to go on"):
+    saved = f"interrupted: what was learned is in {out}; add --resume to go on"
+    with command(lambda: saved if (out / "run.json").exists() else "interrupted before training began"):
         on_ray = _given(
             num_actors=num_actors, cpus_per_actor=cpus_per_actor, mode=mode and mode.value, max_lag=max_lag
         )

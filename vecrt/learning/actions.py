@@ -57,7 +57,8 @@ class Gaussian:
     def __init__(self, space: spaces.Box) -> None:
         self._space = space
         self.width = math.prod(space.shape)
-        bounded = space.bounded_below & space.bounded_above & (np.abs(space.high) < 1e30)
+        # Some envs spell "no bound" as the largest float.
+        bounded = np.maximum(np.abs(space.low), np.abs(space.high), dtype=np.float64) < 1e30
         low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
         self._middle, self._half = (high + low) / 2, (high - low) / 2
 
@@ -93,19 +94,24 @@ def read_masks(infos: dict[str, Any], key: str, masks: np.ndarray) -> np.ndarray
     if key not in infos:
         return masks
     values, envs = infos[key], infos[f"_{key}"].nonzero()[0]
-    if values.dtype != object and values.shape == masks.shape:
+    if values.dtype != object and values.shape == masks.shape and _is_binary(values):
         masks[envs] = values[envs]
         return masks
     for env in envs:
         mask = np.hstack(values[env]) if isinstance(values[env], tuple) else np.asarray(values[env])
-        if mask.ndim != 1 or len(mask) > masks.shape[1] or mask.dtype.kind not in "biuf":
+        if mask.ndim != 1 or len(mask) > masks.shape[1] or not _is_binary(mask):
             raise ValueError(
                 f"info[{key!r}] of env {env}: expected a mask of up to {masks.shape[1]} actions, "
-                f"got {values[env]!r:.80}"
+                f"each 0 or 1, got {values[env]!r:.80}"
             )
         masks[env] = False
         masks[env, : len(mask)] = mask
     return masks
+
+
+def _is_binary(mask: np.ndarray) -> bool:
+    """A list of the legal actions would otherwise pass for a mask."""
+    return mask.dtype == np.bool_ or (mask.dtype.kind in "iuf" and bool(((mask == 0) | (mask == 1)).all()))
 
 
 def first_masks(infos: dict[str, Any], key: str, space: spaces.Space[Any], n: int) -> np.ndarray:

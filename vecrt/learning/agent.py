@@ -59,10 +59,11 @@ class Agent(ABC):
         self.progress = 0.0
         self._distribution = distribution_for(spaces.action)
         self._layout = Layout(spaces.observation)
-        self._normalizer = Normalizer(self._layout, parameters.algorithm.normalize_observations)
         self._rng = np.random.default_rng(parameters.seed)
         self.network = architecture(parameters, spaces, f"main/{copy}")
         self.network.get_model()
+        ignore = self.network.network_parameters.ignore
+        self._normalizer = Normalizer(self._layout, parameters.algorithm.normalize_observations, ignore)
 
     def act(self, observations: Any, masks: np.ndarray | None = None) -> np.ndarray:
         """Return the best actions for a batch, ready for `envs.step`."""

@@ -1,11 +1,13 @@
 """Running statistics, which can be merged across actors, and the observations that they scale."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from vecrt.batching.layout import Layout
+from vecrt.batching.leaves import Leaf
 
 CLIP = 10.0
 
@@ -44,15 +46,21 @@ def is_image(space: spaces.Space[Any]) -> bool:
     return side >= 5 if len(space.shape) > 2 else side >= 36 and space.dtype == np.uint8
 
 
+def lies_under(leaf: Leaf, path: str) -> bool:
+    """Whether `path`, such as "arm.0", names the leaf or a part of the space that holds it."""
+    return "".join(f"{key}." for key in leaf.path).startswith(f"{path}.")
+
+
 class Normalizer:
     """Has the moments of each Box leaf that is not an image, by its position, and of the "returns"."""
 
-    def __init__(self, layout: Layout, enabled: bool) -> None:
+    def __init__(self, layout: Layout, enabled: bool, ignore: Sequence[str] = ()) -> None:
         self._layout = layout
         self._positions = [
             position
             for position, leaf in enumerate(layout.leaves)
             if enabled and isinstance(leaf.space, spaces.Box) and not is_image(leaf.space)
+            if not any(lies_under(leaf, path) for path in ignore)
         ]
         self.load({})
 

@@ -8,6 +8,8 @@ from typing import Any, Literal
 def _check(parameters: Any, names: str, low: float, high: float = math.inf, above: bool = False) -> None:
     for name in names.split():
         value = getattr(parameters, name)
+        if value == math.inf:
+            raise ValueError(f"`{name}` must be finite, got {value!r}")
         if value is not None and not (low <= value <= high and (value > low or not above)):
             wanted = (
                 f"from {low} to {high}" if high < math.inf else f"{'above' if above else 'at least'} {low}"
@@ -86,7 +88,8 @@ class DQNParameters:
         rollout_steps: Steps of each env between updates.
         return_steps: Rewards that are summed before the target network's value is added.
         buffer_size: Transitions that are kept for replay.
-        learning_starts: Transitions that are collected before the first update.
+        learning_starts: Transitions that are collected before the first update, or half the buffer if
+            that is less. It holds again after a resume, which starts with an empty buffer.
         updates_per_step: Gradient steps for each transition collected.
         target_rate: How far the target moves to the online copy with each gradient step.
         exploration_fraction: The part of the run over which epsilon falls from 1 to `final_epsilon`.

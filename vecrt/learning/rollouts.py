@@ -48,6 +48,12 @@ class Rollout:
         return advantages
 
 
+def lost_in_restart(truncated: np.ndarray, infos: dict[str, Any]) -> np.ndarray | bool:
+    """A lost step is truncated. That tells the flag from an env's own info of the same name."""
+    flags = infos.get("restarted")
+    return isinstance(flags, np.ndarray) and flags.dtype == np.bool_ and flags.ndim == 1 and flags & truncated
+
+
 class Collector:
     """Resets `envs` with `seed`, and then takes up each rollout where the last one stopped."""
 
@@ -87,8 +93,7 @@ class Collector:
         for t in range(steps):
             actions.append(act(*seen[-1]))
             observations, rewards[t], terminated[t], truncated[t], infos = envs.step(for_env(actions[-1]))
-            if "restarted" in infos:
-                lost[t] = infos["restarted"]
+            lost[t] = lost_in_restart(truncated[t], infos)
             latest = self._packed(observations), self._read_masks(infos, seen[-1][1])
             if self._mode is not AutoresetMode.NEXT_STEP and (ended := terminated[t] | truncated[t]).any():
                 final, latest = self._end_episodes(ended, infos, seen[-1][1], *latest)

@@ -85,6 +85,9 @@ class RunFolder:
             if type(version) is not int or version < 1:
                 raise ValueError("it has no format_version")
             if version <= FORMAT_VERSION:
+                known = {"format_version", *(field.name for field in dataclasses.fields(Settings))}
+                if unknown := sorted(fields.keys() - known):
+                    raise ValueError(f"it has the unknown key {unknown[0]!r}")
                 return validated(Settings, fields).spelled_out()
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
@@ -120,5 +123,6 @@ class RunFolder:
 def _digest(arrays: dict[str, np.ndarray]) -> np.ndarray:
     digest = hashlib.sha256()
     for key in sorted(arrays):
-        digest.update(key.encode() + arrays[key].tobytes())
+        array = arrays[key]
+        digest.update(f"{key} {array.dtype} {array.shape}".encode() + array.tobytes())
     return np.frombuffer(digest.digest(), np.uint8)

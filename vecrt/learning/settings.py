@@ -40,6 +40,13 @@ class Settings:
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("seed", 0), ("num_envs", 1)):
             check_count(name, getattr(self, name), least, optional=False)
+        for key, text in self.env_kwargs.items():
+            try:
+                ast.literal_eval(text or "None")
+            except (ValueError, SyntaxError):
+                raise ValueError(
+                    f"env_kwargs[{key!r}] must be the text of a Python literal, such as {repr(text)!r:.60}"
+                ) from None
 
     def parameters(self) -> AgentParameters:
         given = dict(self.hyperparameters)

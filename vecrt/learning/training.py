@@ -71,6 +71,11 @@ def train(
         state = folder.read_checkpoint() if resume else {}
         history = state.pop("metrics", {})
         done = int(history["steps"].max(initial=0)) if history else 0
+        if settings.steps < done and settings.steps != folder.read_settings().steps:
+            raise ValueError(
+                f"the run in {folder.path} has done {done} steps already, and `steps` counts those too: "
+                f"got {settings.steps}"
+            )
         job = Job(factory, network, settings.parameters(), settings.num_envs, vector_kwargs or {}, done)
         with contextlib.closing(_trainer(job)) as trainer:
             if resume:
@@ -107,12 +112,13 @@ def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str
 
 
 def _run(trainer: Trainer, folder: RunFolder, metrics: Metrics, settings: Settings, progress: bool) -> None:
-    def save() -> None:
+    def save() -> bool:
         state = trainer.agent._state()
         # A run that has diverged keeps its last good checkpoint.
-        if all(np.isfinite(array).all() for array in state["weights"].values()):
+        if finite := all(np.isfinite(array).all() for array in state["weights"].values()):
             folder.write_checkpoint({**state, "metrics": metrics.columns()})
             metrics.publish(f"{settings.env or 'custom env'}, {settings.algo.upper()}")
+        return finite
 
     columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), "{task.description}"
     next_save = monotonic() + _SAVE_SECONDS
@@ -130,4 +136,9 @@ def _run(trainer: Trainer, folder: RunFolder, metrics: Metrics, settings: Settin
                     save()
                     next_save = monotonic() + _SAVE_SECONDS
     finally:
-        save()
+        saved = save()
+    if not saved:
+        raise FloatingPointError(
+            f"the weights are no longer finite, so {folder.path} keeps its last good checkpoint: "
+            "lower learning_rate"
+        )

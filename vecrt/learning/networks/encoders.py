@@ -14,7 +14,7 @@ from vecrt.batching.concatenation import join, stack
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import Leaf
 from vecrt.learning.networks.tensors import as_tensor, pool, to_tensors
-from vecrt.learning.normalization import is_image
+from vecrt.learning.normalization import is_image, lies_under
 
 WIDTH = 64
 _EMBEDDING = 16
@@ -118,7 +118,7 @@ class Joined(nn.Module):
         paths = [".".join(map(str, leaf.path)) for leaf in self.layout.leaves]
         self._positions = list(range(len(paths)))
         for ignored in ignore or ():
-            covered = [at for at, path in enumerate(paths) if f"{path}.".startswith(f"{ignored}.")]
+            covered = [at for at, leaf in enumerate(self.layout.leaves) if lies_under(leaf, ignored)]
             if not covered:
                 raise ValueError(f"`ignore` names {ignored!r}, but the observation has the parts {paths}")
             self._positions = [at for at in self._positions if at not in covered]
