@@ -7,9 +7,9 @@ from multiprocessing.connection import Connection
 from time import perf_counter
 
 from vecrt.cli.timing import BareLoop
-from vecrt.runtime.backend import divide
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.system import usable_cores
+from vecrt.supervisor.backend import divide
+from vecrt.system.linux import usable_cores
+from vecrt.worker.factories import Factory
 
 _LINE = 16  # Counters from one process's to the next, so that they share no cache line.
 

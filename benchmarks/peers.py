@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 from benchmarks.report import Calls
 from benchmarks.workloads import Workload
 from vecrt.cli.timing import Runner, Stepper, random_actions
-from vecrt.runtime.system import usable_cores
+from vecrt.system.linux import usable_cores
 
 Settings = dict[str, Callable[[], Runner]]
 

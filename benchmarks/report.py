@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from vecrt.cli.timing import Runner, calls_per_second, median_ratio, take_turns
-from vecrt.runtime.system import usable_cores
+from vecrt.system.linux import usable_cores
 
 Rates = dict[str, list[float]]
 

@@ -11,7 +11,7 @@ import vecrt
 from benchmarks.report import compare, faster, judge, run_parts, show
 from benchmarks.workloads import Replay, cartpole, floats, graph
 from vecrt.cli.timing import Stepper, random_actions
-from vecrt.runtime.system import usable_cores
+from vecrt.system.linux import usable_cores
 
 
 def stepper(factory, n: int, **options):

@@ -20,7 +20,7 @@ from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
 from vecrt.cluster.training import GradientTrainer, RolloutTrainer
 from vecrt.learning.trainers import Job, LocalTrainer
-from vecrt.registry import factory_for
+from vecrt.vector.registry import factory_for
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -16,7 +16,7 @@ from gymnasium import spaces
 import vecrt
 from tests.checks import ROOT, assert_all_end, run_script
 from tests.envs import Counter, Scripted, counters
-from vecrt.runtime import system
+from vecrt.system import linux as system
 
 
 @pytest.mark.parametrize("context", [None, "fork", "forkserver", "spawn"])

@@ -10,14 +10,14 @@ from types import ModuleType
 from vecrt.batching.adapter import WriteAdapter
 from vecrt.batching.concatenation import concatenate, create_empty_array
 from vecrt.batching.graphs import GraphBatch
-from vecrt.pool import Pool
-from vecrt.registry import make_vec
-from vecrt.runtime.errors import WorkerError
 from vecrt.sensing.in_place import InPlaceEnv
 from vecrt.sensing.observable import Observable, Quaternion, Vector2, Vector3, Vector4
 from vecrt.sensing.sensor_env import SensorEnv
 from vecrt.sensing.sensors import ImageSensor, Sensor, StackingSensor, VectorSensor
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.pool import Pool
+from vecrt.vector.registry import make_vec
+from vecrt.worker.errors import WorkerError
 
 __all__ = [
     "AsyncVectorEnv",

@@ -165,7 +165,7 @@ class GraphBatch:
 
     def to_pyg(self) -> Any:
         """Return a `torch_geometric.data.Batch` that shares this batch's feature arrays."""
-        from vecrt.learning.pyg import to_pyg
+        from vecrt.adapters.pyg import to_pyg
 
         return to_pyg(self)
 

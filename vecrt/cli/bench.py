@@ -18,10 +18,10 @@ from rich.text import Text
 
 from vecrt.cli import timing
 from vecrt.cli.common import AsJson, EnvId, EnvKwargs, NumWorkers, command, parse_pairs
-from vecrt.registry import factory_for
-from vecrt.runtime import system
-from vecrt.runtime.factories import Factory
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.system import linux as system
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.registry import factory_for
+from vecrt.worker.factories import Factory
 
 _ROUNDS = 5
 _LABELS = {"vecrt": "vecrt", "sync": "Gymnasium Sync", "async": "Gymnasium Async", "limit": "bare loops"}

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from vecrt.runtime import system
-from vecrt.runtime.backend import divide
-from vecrt.runtime.factories import Factory
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.supervisor.backend import divide
+from vecrt.system import linux as system
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.worker.factories import Factory
 
 _ACTIONS = 61  # Drawn beforehand and cycled, so that sampling is not timed.
 

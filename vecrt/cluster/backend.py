@@ -11,12 +11,12 @@ import ray
 from vecrt.batching import pickling
 from vecrt.cluster.host import Host, action_rows, result_rows
 from vecrt.cluster.placement import FALSE_STARTS, Needs, Placement, explain_loss, never_ran
-from vecrt.runtime.backend import divide
-from vecrt.runtime.board import Board, Plan
-from vecrt.runtime.errors import name_envs
-from vecrt.runtime.factories import Factories
-from vecrt.runtime.options import Options
-from vecrt.runtime.protocol import LOST, Order, Reply
+from vecrt.supervisor.backend import divide
+from vecrt.vector.options import Options
+from vecrt.worker.board import Board, Plan
+from vecrt.worker.errors import name_envs
+from vecrt.worker.factories import Factories
+from vecrt.worker.protocol import LOST, Order, Reply
 
 _HOST = ray.remote(Host)
 # An actor takes one call at a time, so it answers this often even if its workers do not: then it can be

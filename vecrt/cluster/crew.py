@@ -17,10 +17,10 @@ from vecrt.learning.architecture import Losses, SpacesDefinition
 from vecrt.learning.normalization import Moments
 from vecrt.learning.ppo import PPO, Samples
 from vecrt.learning.trainers import Job, LocalTrainer
-from vecrt.runtime.backend import divide
-from vecrt.runtime.errors import WorkerError
-from vecrt.runtime.factories import Factories, pickle_registry
-from vecrt.runtime.fleet import CLOSE_SECONDS
+from vecrt.supervisor.backend import divide
+from vecrt.supervisor.supervisor import CLOSE_SECONDS
+from vecrt.worker.errors import WorkerError
+from vecrt.worker.factories import Factories, pickle_registry
 
 logger = logging.getLogger("vecrt")
 

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from gymnasium.vector import AutoresetMode
 
+from vecrt.batching.spaces import ObservationMode
 from vecrt.cluster.backend import RayBackend
 from vecrt.cluster.placement import MISSING_MODULE, Needs
-from vecrt.pool import Pool
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.options import Options, check_factories
-from vecrt.runtime.spaces import ObservationMode
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.options import Options, check_factories
+from vecrt.vector.pool import Pool
+from vecrt.worker.factories import Factory
 
 
 class RayVectorEnv(AsyncVectorEnv):

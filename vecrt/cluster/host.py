@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vecrt.runtime.board import Board
-from vecrt.runtime.local import LocalBackend
-from vecrt.runtime.protocol import DONE, DTYPE_SHIFT, KIND_MASK, LOST, STEP_SENT, Order
+from vecrt.supervisor.local import LocalBackend
+from vecrt.worker.board import Board
+from vecrt.worker.protocol import DONE, DTYPE_SHIFT, KIND_MASK, LOST, STEP_SENT, Order
 
 _INSPECT_SECONDS = 0.05
 

@@ -16,7 +16,7 @@ from unittest import mock
 import psutil
 from ray.cluster_utils import Cluster
 
-from vecrt.runtime.worker import end_processes
+from vecrt.worker.life import end_processes
 
 # A killed node is noticed in seconds. A busy one still has Ray's default time for each answer.
 _HEALTH_CHECKS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}

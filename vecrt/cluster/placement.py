@@ -11,8 +11,8 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vecrt.cluster.connection import connect
-from vecrt.runtime.errors import WorkerError
-from vecrt.runtime.options import check_count
+from vecrt.vector.options import check_count
+from vecrt.worker.errors import WorkerError
 
 FALSE_STARTS = 5  # Replacements in a row that may fail to start, before one counts as a restart.
 MISSING_MODULE = (

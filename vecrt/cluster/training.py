@@ -19,8 +19,8 @@ from vecrt.learning.parameters import PPOParameters
 from vecrt.learning.ppo import PPO
 from vecrt.learning.settings import make_agent
 from vecrt.learning.trainers import Job, Update
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.options import check_count
+from vecrt.vector.options import check_count
+from vecrt.worker.factories import Factory
 
 
 def train(

@@ -13,10 +13,10 @@ from vecrt.learning.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.run_folder import RunFolder
 from vecrt.learning.settings import Parts, make_agent
-from vecrt.registry import Wrapper
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.options import check_count
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.options import check_count
+from vecrt.vector.registry import Wrapper
+from vecrt.worker.factories import Factory
 
 # Fixed, since the size of a batch can change a network's outputs in the last digit.
 _ENVS = 16

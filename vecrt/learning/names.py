@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 
-from vecrt.registry import Wrapper
+from vecrt.vector.registry import Wrapper
 
 
 def load_class(name: str, base: type) -> Any:

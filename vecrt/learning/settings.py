@@ -15,9 +15,9 @@ from vecrt.learning.architecture import Architecture, ArchitectureFactory, Space
 from vecrt.learning.dqn import DQN
 from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
 from vecrt.learning.ppo import PPO
-from vecrt.registry import Wrapper, factory_for
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.options import check_count
+from vecrt.vector.options import check_count
+from vecrt.vector.registry import Wrapper, factory_for
+from vecrt.worker.factories import Factory
 
 _T = TypeVar("_T")
 

@@ -9,8 +9,8 @@ from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.parameters import AgentParameters
 from vecrt.learning.rollouts import Collector
 from vecrt.learning.settings import make_agent
-from vecrt.runtime.factories import Factory
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.worker.factories import Factory
 
 Update = tuple[Sequence[Experience], dict[str, float]]
 

@@ -17,8 +17,8 @@ from vecrt.learning.metrics import Metrics
 from vecrt.learning.run_folder import RunFolder
 from vecrt.learning.settings import Parts, Settings, validated
 from vecrt.learning.trainers import Job, LocalTrainer, Trainer
-from vecrt.registry import Wrapper
-from vecrt.runtime.factories import Factory
+from vecrt.vector.registry import Wrapper
+from vecrt.worker.factories import Factory
 
 _SAVE_SECONDS = 30.0
 

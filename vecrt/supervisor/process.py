@@ -9,13 +9,14 @@ from typing import Any
 
 import psutil
 
-from vecrt.runtime import progress, system
-from vecrt.runtime.descriptors import Descriptor
-from vecrt.runtime.errors import WaitTimeout, WorkerError, name_envs
-from vecrt.runtime.mailbox import Mailbox
-from vecrt.runtime.protocol import CLOSE, SIZE_SHIFT, Order, Reply
-from vecrt.runtime.signalling import Bell, FileBell, SemaphoreBell
-from vecrt.runtime.worker import STACK_SIGNAL, Channel, end_processes
+from vecrt.system import linux as system
+from vecrt.system.descriptors import Descriptor
+from vecrt.system.mailbox import Mailbox
+from vecrt.system.signals import Bell, FileBell, SemaphoreBell
+from vecrt.worker import progress
+from vecrt.worker.errors import WaitTimeout, WorkerError, name_envs
+from vecrt.worker.life import STACK_SIGNAL, Channel, end_processes
+from vecrt.worker.protocol import CLOSE, SIZE_SHIFT, Order, Reply
 
 DESCRIPTORS = 10  # The most that one worker needs in the caller.
 

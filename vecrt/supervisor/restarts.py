@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from vecrt.batching import columns
-from vecrt.runtime.backend import Backend
-from vecrt.runtime.board import Board
-from vecrt.runtime.options import Options
-from vecrt.runtime.protocol import Order, Replacement
+from vecrt.supervisor.backend import Backend
+from vecrt.vector.options import Options
+from vecrt.worker.board import Board
+from vecrt.worker.protocol import Order, Replacement
 
 logger = logging.getLogger("vecrt")
 

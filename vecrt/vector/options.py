@@ -8,11 +8,11 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecrt.runtime import system
-from vecrt.runtime.backend import divide
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.local import LocalBackend
-from vecrt.runtime.spaces import ObservationMode
+from vecrt.batching.spaces import ObservationMode
+from vecrt.supervisor.backend import divide
+from vecrt.supervisor.local import LocalBackend
+from vecrt.system import linux as system
+from vecrt.worker.factories import Factory
 
 
 def check_count(name: str, value: Any, least: int, optional: bool = True) -> None:

@@ -11,16 +11,16 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import columns
+from vecrt.batching.actions import checked_leaves, unbatch
 from vecrt.batching.infos import batch_infos
 from vecrt.batching.records import Block, read_blocks
-from vecrt.runtime.actions import checked_leaves, unbatch
-from vecrt.runtime.backend import Backend
-from vecrt.runtime.client import Client, Seeds
-from vecrt.runtime.errors import WaitTimeout
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.fleet import CLOSE_SECONDS
-from vecrt.runtime.options import Options, check_count, check_factories, local_backend
-from vecrt.runtime.protocol import STEP_SENT, Order
+from vecrt.supervisor.backend import Backend
+from vecrt.supervisor.supervisor import CLOSE_SECONDS
+from vecrt.vector.base import Client, Seeds
+from vecrt.vector.options import Options, check_count, check_factories, local_backend
+from vecrt.worker.errors import WaitTimeout
+from vecrt.worker.factories import Factory
+from vecrt.worker.protocol import STEP_SENT, Order
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import monotonic
 
-from vecrt.runtime.fleet import Fleet
+from vecrt.supervisor.supervisor import Fleet
 
 
 @dataclass(frozen=True)

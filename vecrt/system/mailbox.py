@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from vecrt.runtime import system
-from vecrt.runtime.descriptors import Descriptor
+from vecrt.system import linux as system
+from vecrt.system.descriptors import Descriptor
 
 _SMALLEST = 1 << 16
 _LARGE = 1 << 20

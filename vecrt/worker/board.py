@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from vecrt.batching.layout import Layout, align
 from vecrt.batching.leaves import ARRAY_SPACES
 from vecrt.batching.ragged import codec_for
-from vecrt.runtime import system
+from vecrt.system import linux as system
 
 # Actions keep the dtype that the caller gave them, as under `SyncVectorEnv`. Orders name it by position.
 ACTION_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()]

@@ -14,12 +14,12 @@ from vecrt.batching import pickling
 from vecrt.batching.columns import Encoder
 from vecrt.batching.layout import Row
 from vecrt.batching.records import InfoWriter
-from vecrt.runtime.board import Board
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.progress import BUILD, OBSERVE, RESET, STEP, Progress
-from vecrt.runtime.protocol import Replacement, Reset
-from vecrt.runtime.stopwatch import Stopwatch
 from vecrt.sensing.in_place import InPlaceEnv, blank, find_in_place
+from vecrt.worker.board import Board
+from vecrt.worker.factories import Factory
+from vecrt.worker.progress import BUILD, OBSERVE, RESET, STEP, Progress
+from vecrt.worker.protocol import Replacement, Reset
+from vecrt.worker.stopwatch import Stopwatch
 
 _RUNNING, _FLAGGED, _ENDED, _LOST = range(4)  # `_FLAGGED` runs, but its last step's flags are still set.
 

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.options import check_count
-from vecrt.vector_env import AsyncVectorEnv
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.options import check_count
+from vecrt.worker.factories import Factory
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 

@@ -11,19 +11,19 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 
 from vecrt.batching import columns
+from vecrt.batching.actions import checked_leaves
 from vecrt.batching.infos import batch_records
-from vecrt.runtime import lending
-from vecrt.runtime.actions import checked_leaves
-from vecrt.runtime.backend import Backend
-from vecrt.runtime.board import ACTION_DTYPES
-from vecrt.runtime.client import Client, Seeds
-from vecrt.runtime.errors import WaitTimeout
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.fleet import CLOSE_SECONDS
-from vecrt.runtime.local import LocalBackend
-from vecrt.runtime.options import Options, check_factories, local_backend
-from vecrt.runtime.protocol import DTYPE_SHIFT, SLOT_SHIFT, STEP, STEP_SENT, Order, Reset
-from vecrt.runtime.spaces import ObservationMode
+from vecrt.batching.spaces import ObservationMode
+from vecrt.supervisor.backend import Backend
+from vecrt.supervisor.local import LocalBackend
+from vecrt.supervisor.supervisor import CLOSE_SECONDS
+from vecrt.vector import lending
+from vecrt.vector.base import Client, Seeds
+from vecrt.vector.options import Options, check_factories, local_backend
+from vecrt.worker.board import ACTION_DTYPES
+from vecrt.worker.errors import WaitTimeout
+from vecrt.worker.factories import Factory
+from vecrt.worker.protocol import DTYPE_SHIFT, SLOT_SHIFT, STEP, STEP_SENT, Order, Reset
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 

@@ -11,15 +11,15 @@ from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 from gymnasium.vector.utils import batch_space
 from multiprocess.util import Finalize
 
-from vecrt.batching import pickling
+from vecrt.batching import pickling, spaces
 from vecrt.batching.layout import Layout
 from vecrt.batching.packing import packed_space
-from vecrt.runtime import spaces, stats
-from vecrt.runtime.backend import Backend
-from vecrt.runtime.factories import Factory
-from vecrt.runtime.fleet import Fleet
-from vecrt.runtime.options import Options
-from vecrt.runtime.protocol import CALL, SLOT_SHIFT, Order, Reset, request
+from vecrt.supervisor import stats
+from vecrt.supervisor.backend import Backend
+from vecrt.supervisor.supervisor import Fleet
+from vecrt.vector.options import Options
+from vecrt.worker.factories import Factory
+from vecrt.worker.protocol import CALL, SLOT_SHIFT, Order, Reset, request
 
 Indices = int | Iterable[int] | None
 Seeds = int | Sequence[int | None] | None

@@ -12,9 +12,11 @@ import multiprocess
 import psutil
 import threadpoolctl
 
-from vecrt.runtime import descriptors, system, worker
-from vecrt.runtime.descriptors import Descriptor
-from vecrt.runtime.factories import Factories
+from vecrt.system import descriptors
+from vecrt.system import linux as system
+from vecrt.system.descriptors import Descriptor
+from vecrt.worker import life as worker
+from vecrt.worker.factories import Factories
 
 _THREADED_LIBRARIES = ("torch", "jax", "tensorflow", "ray")
 _main_lock = threading.Lock()

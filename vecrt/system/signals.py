@@ -8,8 +8,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from vecrt.runtime import system
-from vecrt.runtime.descriptors import Descriptor
+from vecrt.system import linux as system
+from vecrt.system.descriptors import Descriptor
 
 _SPIN_SECONDS = 0.001
 _MOST_SKIPS = 1024

@@ -2,9 +2,9 @@
 
 from typing import Any, Protocol
 
-from vecrt.runtime.board import Board, Plan
-from vecrt.runtime.factories import Factories
-from vecrt.runtime.protocol import Order, Reply
+from vecrt.worker.board import Board, Plan
+from vecrt.worker.factories import Factories
+from vecrt.worker.protocol import Order, Reply
 
 
 class Backend(Protocol):

@@ -7,8 +7,8 @@ import weakref
 
 import numpy as np
 
-from vecrt.runtime import system
-from vecrt.runtime.board import Board
+from vecrt.system import linux as system
+from vecrt.worker.board import Board
 
 SLOTS = 6
 _SPARE_SLOTS = 2  # Never lent: one has the last step while the other takes the next.

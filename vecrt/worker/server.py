@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecrt.batching import columns, pickling
-from vecrt.runtime import progress, protocol, system
-from vecrt.runtime.actions import unbatch
-from vecrt.runtime.board import Board, Plan
-from vecrt.runtime.errors import Failure
-from vecrt.runtime.factories import Factories
-from vecrt.runtime.group import Group
-from vecrt.runtime.protocol import DONE, DTYPE_SHIFT, FAILED, KIND_MASK, SLOT_SHIFT, Replacement, Reset
-from vecrt.runtime.spaces import share_equal
+from vecrt.batching.actions import unbatch
+from vecrt.batching.spaces import share_equal
+from vecrt.system import linux as system
+from vecrt.worker import progress, protocol
+from vecrt.worker.board import Board, Plan
+from vecrt.worker.errors import Failure
+from vecrt.worker.factories import Factories
+from vecrt.worker.group import Group
+from vecrt.worker.protocol import DONE, DTYPE_SHIFT, FAILED, KIND_MASK, SLOT_SHIFT, Replacement, Reset
 
 
 class Description(NamedTuple):

@@ -8,16 +8,17 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from vecrt.batching import pickling
-from vecrt.runtime import progress, protocol, spaces, system
-from vecrt.runtime.backend import Backend
-from vecrt.runtime.board import Board, Plan
-from vecrt.runtime.errors import Failure, WorkerError, name_envs
-from vecrt.runtime.factories import Factories, Factory, pickle_registry
-from vecrt.runtime.options import Options
-from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, Order, Reply, request
-from vecrt.runtime.restarts import Ledger, Recycler
-from vecrt.runtime.server import Description
+from vecrt.batching import pickling, spaces
+from vecrt.supervisor.backend import Backend
+from vecrt.supervisor.restarts import Ledger, Recycler
+from vecrt.system import linux as system
+from vecrt.vector.options import Options
+from vecrt.worker import progress, protocol
+from vecrt.worker.board import Board, Plan
+from vecrt.worker.errors import Failure, WorkerError, name_envs
+from vecrt.worker.factories import Factories, Factory, pickle_registry
+from vecrt.worker.protocol import DONE, KIND_MASK, LOST, Order, Reply, request
+from vecrt.worker.server import Description
 
 CLOSE_SECONDS = 4.0
 # An exception that is not ours, such as Ctrl-C, may strike between a message and its bookkeeping.

@@ -15,14 +15,15 @@ import numpy as np
 import psutil
 import threadpoolctl
 
-from vecrt.runtime import progress, system
-from vecrt.runtime.board import Board
-from vecrt.runtime.descriptors import Descriptor
-from vecrt.runtime.factories import Factories
-from vecrt.runtime.mailbox import Mailbox
-from vecrt.runtime.protocol import CLOSE, SIZE_SHIFT
-from vecrt.runtime.server import Server
-from vecrt.runtime.signalling import Bell, SemaphoreBell
+from vecrt.system import linux as system
+from vecrt.system.descriptors import Descriptor
+from vecrt.system.mailbox import Mailbox
+from vecrt.system.signals import Bell, SemaphoreBell
+from vecrt.worker import progress
+from vecrt.worker.board import Board
+from vecrt.worker.factories import Factories
+from vecrt.worker.protocol import CLOSE, SIZE_SHIFT
+from vecrt.worker.server import Server
 
 STACK_SIGNAL = signal.SIGUSR2
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")

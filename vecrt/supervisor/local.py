@@ -8,15 +8,17 @@ from typing import Any
 
 import psutil
 
-from vecrt.runtime import launch, process, system
-from vecrt.runtime.board import Board, Plan
-from vecrt.runtime.descriptors import Descriptor
-from vecrt.runtime.factories import Factories
-from vecrt.runtime.process import WorkerProcess
-from vecrt.runtime.progress import Progress
-from vecrt.runtime.protocol import DONE, KIND_MASK, LOST, SIZE_SHIFT, WORD_MASK, Order, Reply
-from vecrt.runtime.server import Server
-from vecrt.runtime.signalling import FileBell, SemaphoreBell, Waiter
+from vecrt.supervisor import process
+from vecrt.supervisor import starting as launch
+from vecrt.supervisor.process import WorkerProcess
+from vecrt.system import linux as system
+from vecrt.system.descriptors import Descriptor
+from vecrt.system.signals import FileBell, SemaphoreBell, Waiter
+from vecrt.worker.board import Board, Plan
+from vecrt.worker.factories import Factories
+from vecrt.worker.progress import Progress
+from vecrt.worker.protocol import DONE, KIND_MASK, LOST, SIZE_SHIFT, WORD_MASK, Order, Reply
+from vecrt.worker.server import Server
 
 _CHECK_SECONDS = 0.05
 _GATHER_SECONDS = 0.005  # For each worker. No worker is checked meanwhile.

@@ -1,0 +1,1 @@
+"""vecrt in the shapes that other libraries expect."""

@@ -1,1 +1,0 @@
-"""Groups of envs in worker processes: shared memory, signalling and supervision."""

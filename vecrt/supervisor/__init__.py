@@ -1,0 +1,1 @@
+"""What runs in the caller: orders, restarts and starting workers."""

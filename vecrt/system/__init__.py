@@ -1,0 +1,1 @@
+"""Shared files, wake-ups and process trees: all that differs between platforms."""

@@ -1,0 +1,1 @@
+"""What runs beside the envs: the loop, and one record for each env."""
