@@ -8,7 +8,7 @@ from time import perf_counter
 
 from vecrt.cli.timing import BareLoop
 from vecrt.supervisor.backend import divide
-from vecrt.system.linux import usable_cores
+from vecrt.system import native
 from vecrt.worker.factories import Factory
 
 _LINE = 16  # Counters from one process's to the next, so that they share no cache line.
@@ -19,7 +19,7 @@ class Lockstep:
 
     def __init__(self, factory: Factory, num_envs: int) -> None:
         self._num_envs = num_envs
-        self._shares = divide(range(num_envs), min(num_envs, usable_cores()))
+        self._shares = divide(range(num_envs), min(num_envs, native.usable_cores()))
         counters = memoryview(mmap.mmap(-1, 8 * _LINE * (len(self._shares) + 1))).cast("q")[::_LINE]
         self._steps, self._last = counters[1:], counters[:1]
         context = multiprocessing.get_context("fork")

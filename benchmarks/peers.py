@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 from benchmarks.report import Calls
 from benchmarks.workloads import Workload
 from vecrt.cli.timing import Runner, Stepper, random_actions
-from vecrt.system.linux import usable_cores
+from vecrt.system import native
 
 Settings = dict[str, Callable[[], Runner]]
 
@@ -80,7 +80,7 @@ def torchrl(workload: Workload) -> Settings:
 
         return Calls(step, workers * share, envs.close)
 
-    cores = min(usable_cores(), workload.num_envs)
+    cores = min(native.usable_cores(), workload.num_envs)
     return {
         "a worker per env": lambda: build(workload.num_envs),
         "a SerialEnv per core": lambda: build(cores),
@@ -96,7 +96,7 @@ def envpool(workload: Workload) -> Settings:
         envs.reset()
         return Calls(lambda: envs.step(action()), workload.num_envs, envs.close)
 
-    counts = {1, usable_cores()} if workload.envpool_id else ()
+    counts = {1, native.usable_cores()} if workload.envpool_id else ()
     return {f"num_threads={count}": functools.partial(build, count) for count in counts}
 
 

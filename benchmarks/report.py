@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from vecrt.cli.timing import Runner, calls_per_second, median_ratio, take_turns
-from vecrt.system.linux import usable_cores
+from vecrt.system import native
 
 Rates = dict[str, list[float]]
 
@@ -61,7 +61,7 @@ def hardware(*packages: str) -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(": ")[2] for line in lines if "model name" in line), platform.processor())
     versions = [f"{package} {version(package)}" for package in ("gymnasium", "numpy", *packages)]
-    machine = f"{usable_cores()} cores of {name}, {platform.system()}"
+    machine = f"{native.usable_cores()} cores of {name}, {platform.system()}"
     return ", ".join([machine, f"Python {platform.python_version()}", *versions])
 
 

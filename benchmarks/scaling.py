@@ -11,7 +11,7 @@ import vecrt
 from benchmarks.report import compare, faster, judge, run_parts, show
 from benchmarks.workloads import Replay, cartpole, floats, graph
 from vecrt.cli.timing import Stepper, random_actions
-from vecrt.system.linux import usable_cores
+from vecrt.system import native
 
 
 def stepper(factory, n: int, **options):
@@ -39,7 +39,7 @@ def envs() -> None:
 
 
 def workers() -> None:
-    counts = [factor * usable_cores() for factor in (1, 2, 4)]
+    counts = [factor * native.usable_cores() for factor in (1, 2, 4)]
     rates = compare({str(count): stepper(cartpole, 64, num_workers=count) for count in counts})
     judge("CartPole x 64: 4 workers a core / best", rates[str(counts[-1])], faster(rates, *rates), 0.5)
     show(rates)

@@ -5,7 +5,7 @@ from gymnasium.vector import utils
 
 import vecrt
 from tests.checks import assert_same
-from tests.envs import SPACES, box
+from tests.envs import SPACES, Sampler, box
 from vecrt.batching.layout import Layout
 
 
@@ -60,10 +60,11 @@ def test_a_write_outside_the_slice_touches_nothing(key):
 
 
 def test_leaves_lie_one_after_another_on_cache_lines():
-    layout = Layout(
-        spaces.Dict(a=box(5), b=spaces.Text(2), c=spaces.Tuple([spaces.Discrete(2), box(dtype=np.uint8)]))
-    )
-    assert layout.offsets(4) == [0, 128, 192, 256]
+    space = spaces.Dict(a=box(5), b=spaces.Text(2), c=spaces.Tuple([spaces.Discrete(2), box(dtype=np.uint8)]))
+    with vecrt.AsyncVectorEnv([lambda: Sampler(space)] * 4, num_workers=0, copy=False) as envs:
+        batch = envs.reset()[0]
+    starts = [leaf.ctypes.data for leaf in (batch["a"], *batch["c"])]
+    assert starts[0] % 64 == 0 and np.diff(starts).tolist() == [128, 64]
 
 
 @pytest.mark.parametrize("name", SPACES)

@@ -93,7 +93,7 @@ def test_views_last_until_the_next_step():
 def test_closing_frees_the_batches_while_a_later_fork_holds_the_file():
     envs = vecrt.AsyncVectorEnv([Clock] * 4)
     envs.reset(), envs.step([0] * 4)
-    with open(os.dup(envs._fleet.backend.file.fd)) as file:
+    with open(os.dup(envs._supervisor.backend.file.fd)) as file:
         assert os.fstat(file.fileno()).st_blocks * 512 > 4 << 20
         envs.close()
         assert os.fstat(file.fileno()).st_blocks * 512 < 1 << 16

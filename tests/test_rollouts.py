@@ -9,8 +9,9 @@ import vecrt
 from tests.checks import run_script
 from tests.envs import GRAPH, Counter, Sampler, Scripted, counters, fault
 from vecrt.batching.layout import Layout
+from vecrt.batching.masks import read_masks
 from vecrt.learning import Collector
-from vecrt.learning.actions import Gaussian, read_masks
+from vecrt.learning.actions import Gaussian
 from vecrt.learning.normalization import Moments
 from vecrt.learning.replay import Replay, Transitions
 

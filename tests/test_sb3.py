@@ -9,6 +9,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv as Theirs
 
 from tests.checks import assert_same
 from tests.envs import Sampler, box, counters
@@ -17,7 +18,7 @@ from vecrt.learning.sb3 import SubprocVecEnv
 
 def test_ppo_ends_with_identical_weights():
     weights = []
-    for kind in (DummyVecEnv, SubprocVecEnv):
+    for kind in (functools.partial(Theirs, start_method="fork"), SubprocVecEnv):
         envs = make_vec_env("CartPole-v1", 3, vec_env_cls=kind, env_kwargs={"max_episode_steps": 20})
         model = PPO("MlpPolicy", envs, n_steps=64, batch_size=96, n_epochs=2, seed=0, device="cpu").learn(500)
         weights.append(model.policy.state_dict())
@@ -26,14 +27,16 @@ def test_ppo_ends_with_identical_weights():
 
 
 @pytest.mark.parametrize("space", [box(2), spaces.Dict(a=box(1), b=spaces.Discrete(3))], ids=["box", "dict"])
-def test_results_equal_the_dummys(space):
+def test_results_equal_those_of_sb3s_class(space):
     results = []
-    for kind in (DummyVecEnv, SubprocVecEnv):
+    for kind in (functools.partial(Theirs, start_method="fork"), SubprocVecEnv):
         envs = kind([functools.partial(Sampler, space)] * 3)
         envs.seed(4)
         envs.set_options([{"level": 1}, {}, {"level": 2}])
         seen = [(envs.reset(), None, None, None, list(envs.reset_infos))]
-        seen += [(*envs.step(np.array([0, 1, 2])), list(envs.reset_infos)) for _ in range(15)]
+        for _ in range(15):
+            *step, infos = envs.step(np.array([0, 1, 2]))
+            seen.append((*step, list(infos), list(envs.reset_infos)))
         results.append([(dict(first) if isinstance(first, dict) else first, *rest) for first, *rest in seen])
         envs.close()
     assert_same(results[1], results[0])

@@ -16,7 +16,7 @@ from gymnasium import spaces
 import vecrt
 from tests.checks import ROOT, assert_all_end, run_script
 from tests.envs import Counter, Scripted, counters
-from vecrt.system import linux as system
+from vecrt.system import native
 
 
 @pytest.mark.parametrize("context", [None, "fork", "forkserver", "spawn"])
@@ -90,7 +90,7 @@ def math_threads():
 
 def test_math_threads_are_capped_in_workers_unless_the_user_set_them(context, monkeypatch):
     def report():
-        n = system.usable_cores()
+        n = native.usable_cores()
         with vecrt.AsyncVectorEnv([lambda: Scripted(info=math_threads)] * n, context=context) as envs:
             envs.reset()
             return envs.step([0] * n)[4]
@@ -174,22 +174,6 @@ def test_built_in_a_thread_that_ends_and_two_at_once(context):
             second.reset()
             assert first.step([0, 0])[0].tolist() == [[0, 0, 1], [1, 0, 1]]
         assert second.step([0, 0, 0])[0][:, 2].tolist() == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "150000 100000"}, [(150000, 100000)]),
-        ({"cpu.max": "max 100000"}, []),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, [(50000, 100000)]),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_cgroup_quotas(tmp_path, files, expected):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert system._cgroup_values("cpu.max", "cpu/cpu.cfs_quota_us", tmp_path) == expected
 
 
 @pytest.mark.filterwarnings("error")

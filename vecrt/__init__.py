@@ -10,10 +10,12 @@ from types import ModuleType
 from vecrt.batching.adapter import WriteAdapter
 from vecrt.batching.concatenation import concatenate, create_empty_array
 from vecrt.batching.graphs import GraphBatch
+from vecrt.batching.rollouts import Rollout
 from vecrt.sensing.in_place import InPlaceEnv
 from vecrt.sensing.observable import Observable, Quaternion, Vector2, Vector3, Vector4
 from vecrt.sensing.sensor_env import SensorEnv
 from vecrt.sensing.sensors import ImageSensor, Sensor, StackingSensor, VectorSensor
+from vecrt.vector.episodes import Episode, run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.pool import Pool
 from vecrt.vector.registry import make_vec
@@ -21,12 +23,14 @@ from vecrt.worker.errors import WorkerError
 
 __all__ = [
     "AsyncVectorEnv",
+    "Episode",
     "GraphBatch",
     "ImageSensor",
     "InPlaceEnv",
     "Observable",
     "Pool",
     "Quaternion",
+    "Rollout",
     "Sensor",
     "SensorEnv",
     "StackingSensor",
@@ -39,6 +43,7 @@ __all__ = [
     "concatenate",
     "create_empty_array",
     "make_vec",
+    "run_episodes",
 ]
 
 

@@ -8,31 +8,34 @@ from typing import Any, cast
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.async_vector_env import AsyncState
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from vecrt.adapters import inspection
-from vecrt.batching import pickling
-from vecrt.batching.infos import list_infos
-from vecrt.batching.records import read_blocks
+from vecrt.vector.arguments import check_factories
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 
 __all__ = ["SubprocVecEnv"]
 
 
-class _ListInfos(AsyncVectorEnv):
-    def _batch_infos(self, records: list[Any]) -> list[dict[str, Any]]:
-        return list_infos(read_blocks(records), self.num_envs)
+class _Envs(AsyncVectorEnv):
+    _lists_infos = _any_bounds = True
+
+    def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
+        return {"seed": seed, "options": options} if options else {"seed": seed}
 
 
 class SubprocVecEnv(VecEnv):
     """Takes the place of Stable-Baselines3's class. Further keywords go to `vecrt.AsyncVectorEnv`."""
 
     def __init__(self, env_fns: Iterable[Factory], start_method: str | None = None, **options: Any) -> None:
-        self._envs = envs = _ListInfos(
-            env_fns, context=start_method, autoreset_mode=AutoresetMode.SAME_STEP, **options
+        self._envs = envs = _Envs(
+            [functools.partial(inspection.make, factory) for factory in check_factories(env_fns)],
+            context=start_method,
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            **{"observation_mode": "different", **options},
         )
+        self._width = envs.num_envs // len(envs.env_fns)  # An env's rows.
         self.waiting = False
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {**envs.metadata, **self.metadata}
@@ -49,11 +52,9 @@ class SubprocVecEnv(VecEnv):
     def reset(self) -> Any:
         if self.waiting:
             self.step_wait()
-        self._envs._settle("reset")
-        options = [pickling.dumps(own) if own else None for own in self._options]
-        self._envs._start_reset(dict(enumerate(zip(self._envs._seed_list(self._seeds), options))))
-        observations, infos = self._envs.reset_wait()
-        self.reset_infos = cast(Any, infos)  # `_batch_infos` gives a list.
+        seeds, options = self._seeds[:: self._width], self._options[:: self._width]
+        observations, infos = self._envs.reset(seed=seeds, options=options)
+        self.reset_infos = cast(Any, infos)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -77,10 +78,10 @@ class SubprocVecEnv(VecEnv):
                 infos[env]["restarted"] = True
         for info, cut in zip(infos, (truncated & ~terminated).tolist()):
             info["TimeLimit.truncated"] = cut
-        return observations, rewards.astype(np.float32), dones, infos
+        return observations, rewards, dones, infos
 
     def close(self) -> None:
-        self._envs._state, self.waiting = AsyncState.DEFAULT, False  # A pending step is no fault here.
+        self.waiting = False
         self._envs.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -89,17 +90,17 @@ class SubprocVecEnv(VecEnv):
                 f"The render mode is {self.render_mode}, but images need `rgb_array`.", stacklevel=2
             )
             return [None] * self.num_envs
-        return list(self._envs.render())
+        return [image for image in self._envs.render() for _ in range(self._width)]
 
     def _chosen(self, indices: VecEnvIndices) -> list[int]:
         chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
-        return [range(self.num_envs)[env] for env in chosen]  # They may be negative.
+        return [range(self.num_envs)[row] // self._width for row in chosen]  # They may be negative.
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._envs._apply(None, functools.partial(inspection.has, attr_name)))
+        return all(self._envs.apply(functools.partial(inspection.has, attr_name), None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return list(self._envs._apply(self._chosen(indices), functools.partial(inspection.get, attr_name)))
+        return list(self._envs.apply(functools.partial(inspection.get, attr_name), self._chosen(indices)))
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         envs = self._chosen(indices)
@@ -109,9 +110,9 @@ class SubprocVecEnv(VecEnv):
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         return list(
-            self._envs._apply(
-                self._chosen(indices),
+            self._envs.apply(
                 functools.partial(inspection.call, method_name, method_args, method_kwargs),
+                self._chosen(indices),
             )
         )
 
@@ -119,5 +120,5 @@ class SubprocVecEnv(VecEnv):
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
         return list(
-            self._envs._apply(self._chosen(indices), functools.partial(inspection.is_wrapped, wrapper_class))
+            self._envs.apply(functools.partial(inspection.is_wrapped, wrapper_class), self._chosen(indices))
         )

@@ -15,7 +15,9 @@ def checked_leaves(layout: Layout, actions: Any, n: int) -> list[Any]:
     parts = []
     for leaf, part in zip(layout.leaves, layout.split(actions)):
         if isinstance(leaf, ArrayLeaf) and hasattr(part, "__array__"):
-            part = np.asarray(part.detach() if hasattr(part, "detach") else part)
+            part = _as_array(part)
+        elif isinstance(leaf, ArrayLeaf) and isinstance(part, list | tuple):
+            part = [_as_array(each)[()] if hasattr(each, "detach") else each for each in part]
         try:
             if not isinstance(part, np.ndarray | list | tuple):
                 part = list(part)
@@ -30,8 +32,16 @@ def checked_leaves(layout: Layout, actions: Any, n: int) -> list[Any]:
     return parts
 
 
+def _as_array(value: Any) -> np.ndarray:
+    """A tensor of any framework and device. NumPy has no bfloat16, which float32 holds exactly."""
+    is_short = "bfloat16" in str(getattr(value, "dtype", ""))
+    if hasattr(value, "detach"):
+        value = (value.float() if is_short else value).detach().cpu()
+    return np.asarray(value, np.float32 if is_short else None)
+
+
 def unbatch(space: spaces.Space[Any], batch: Any, n: int) -> Sequence[Any]:
-    """Return one action per env."""
+    """Return one sample for each row."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return batch
     keys = [key for key, _ in children(space)]

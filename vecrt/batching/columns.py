@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from vecrt.batching import pickling
+from vecrt.batching.compiled import core
 
 Column = tuple[Any, ...]
 
@@ -41,6 +42,8 @@ class Encoder:
 
     def column(self, values: Sequence[Any]) -> Column:
         """Add `values` to the message, and return their description for the header."""
+        if core and (measured := core.measure(values)):
+            return self._like_arrays(values, *measured)
         kinds = set(map(type, values))
         if kinds <= _PLAIN_TYPES:
             return _PLAIN, list(values)
@@ -62,16 +65,20 @@ class Encoder:
 
     def _arrays(self, values: Sequence[np.ndarray]) -> Column:
         first = values[0]
-        dtype, tail = first.dtype, first.shape[1:]
+        dtype = first.dtype
         # Through sets, the loop is over the few shapes that occur and not over the arrays.
         forms = {(len(shape), shape[1:]) for shape in set(map(_shape_of, values))}
         if len(forms) > 1 or len(set(map(_dtype_of, values))) > 1:
             return self._mixed(values, [(value.dtype, value.ndim, value.shape[1:]) for value in values])
         if dtype.kind not in "biufc":
             return self.pickled(values)
-        self._parts += map(np.ascontiguousarray, values)
         lengths = list(map(len, values)) if first.ndim else len(values)
-        return _ARRAYS, dtype.str, tail, lengths, self._advance(sum(map(_size_of, values)))
+        arrays = [np.asarray(value, order="C") for value in values]
+        return self._like_arrays(arrays, lengths, sum(map(_size_of, values)))
+
+    def _like_arrays(self, arrays: Sequence[np.ndarray], lengths: list[int] | int, size: int) -> Column:
+        self._parts += arrays
+        return _ARRAYS, arrays[0].dtype.str, arrays[0].shape[1:], lengths, self._advance(size)
 
     def block(self, array: np.ndarray) -> Column:
         """Add one array of numbers, several times as fast as `column` does. `view` reads it."""
@@ -121,7 +128,9 @@ def decode(column: Column, message: Any, copy: bool = True) -> list[Any]:
         block = np.ndarray((lengths if scalars else sum(lengths), *tail), dtype, message, start)
         if copy:
             block = block.copy()
-        return [block[index, ...] for index in range(lengths)] if scalars else _cut(block, lengths)
+        if scalars:
+            return [block[index, ...] for index in range(lengths)]
+        return (core and core.cut(block, lengths)) or _cut(block, lengths)
     if kind == _GRAPHS:
         fields = [decode(field, message, copy) for field in column[1]]
         # Three times as fast as the named tuple's own constructor.

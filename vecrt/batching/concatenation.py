@@ -50,15 +50,14 @@ def stack(layout: Layout, items: Sequence[Any], out: Any = None, packed: bool = 
             shape = (len(items), *leaf.shape)
             if not isinstance(array, np.ndarray) or array.shape != shape or array.dtype != leaf.dtype:
                 raise ValueError(f"out for {leaf.name}: expected a {leaf.dtype} array of shape {shape}")
-    cells: list[list[list[Any]]] = [[[None] for _ in layout.ragged] for _ in items]
+    cells: list[list[Any]] = [[None] * len(items) for _ in layout.ragged]
+    targets = layout.interleave(arrays, cells)
     for index, item in enumerate(items):
         try:
-            layout.write(layout.row(arrays, index, cells[index]), item)
+            layout.write(targets, index, item)
         except (KeyError, TypeError, ValueError) as error:
             raise type(error)(f"{error.args[0]} (item {index})") from None
-    ragged = []
-    for position, codec in enumerate(codec_for(leaf, packed) for leaf in layout.ragged):
-        ragged.append(codec.batch([row[position][0] for row in cells]))
+    ragged = [codec_for(leaf, packed).batch(values) for leaf, values in zip(layout.ragged, cells)]
     return layout.build(layout.interleave(arrays, ragged))
 
 

@@ -1,13 +1,12 @@
 """Blocks of info records, batched in Gymnasium's layout: an array and a `_key` mask for each key."""
 
-import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from vecrt.batching.records import ARRAY, DICT, SCALAR, Block, Group, compile_form, read_blocks
+from vecrt.batching.records import ARRAY, DICT, SCALAR, Block
 
 
 def batch_infos(blocks: Sequence[Block], n: int) -> dict[Any, Any]:
@@ -27,36 +26,6 @@ def batch_infos(blocks: Sequence[Block], n: int) -> dict[Any, Any]:
                 mask[block.envs] = True
         infos.setdefault(f"_{key}", mask.copy())
     return infos
-
-
-def batch_records(groups: list[Group], n: int) -> dict[Any, Any]:
-    """`batch_infos` of what writers have finished."""
-    forms, numbers, _ = zip(*groups)
-    plain = _plain_batcher(forms[0], n) if forms.count(forms[0]) == len(forms) else None
-    return (plain and plain(b"".join(numbers))) or batch_infos(read_blocks(groups), n)
-
-
-@functools.lru_cache(64)
-def _plain_batcher(form: bytes, n: int) -> Callable[[bytes], dict[Any, Any] | None] | None:
-    """For the usual step, in which every env sends one record of the same numbers."""
-    fields, dtype = compile_form(form)
-    for key, (kind, detail, _) in fields.items():
-        if kind not in (SCALAR, ARRAY) or detail is np.bool_ or f"_{key}" in fields:
-            return None
-    columns = [(key, f"_{key}", place) for key, (_, _, place) in fields.items()]
-    every_env, new_mask = np.arange(n, dtype=np.int64).tobytes(), np.ones(n, np.bool_).copy
-
-    def batch(numbers: bytes) -> dict[Any, Any] | None:
-        records = np.frombuffer(numbers, dtype)
-        if records["env"].tobytes() != every_env:
-            return None
-        infos = {}
-        for key, mask_key, place in columns:
-            infos[key] = records[place].copy()
-            infos[mask_key] = new_mask()
-        return infos
-
-    return batch
 
 
 def list_infos(blocks: Sequence[Block], n: int) -> list[dict[Any, Any]]:
@@ -105,7 +74,10 @@ def _as_numbers(block: Block, key: Any) -> np.ndarray | None:
         column = np.array(values)
     except ValueError:
         return None
-    return column if column.dtype.kind in "biufc" else None
+    is_exact = column.dtype.kind in "biufc" and np.array_equal(
+        column.astype(object), np.array(values, object)
+    )
+    return column if is_exact or (column.dtype.kind == "f" and np.isnan(column).any()) else None
 
 
 def _common_dtype(columns: list[np.ndarray]) -> np.dtype[Any] | None:

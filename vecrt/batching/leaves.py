@@ -10,6 +10,8 @@ from gymnasium import spaces
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 RAGGED_SPACES = (spaces.Graph, spaces.Sequence, spaces.Text, spaces.OneOf)
 
+MAX_DEPTH = 100  # Python's default recursion limit lets a space that is nested this deep be pickled.
+
 Path = tuple[Any, ...]
 
 
@@ -26,6 +28,9 @@ class Leaf:
     name: str
     space: spaces.Space[Any]
 
+    def store(self, target: Any, index: int, value: Any) -> None:
+        target[index] = value
+
 
 @dataclass(frozen=True, eq=False)
 class ArrayLeaf(Leaf):
@@ -38,14 +43,10 @@ class ArrayLeaf(Leaf):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @property
-    def is_vector(self) -> bool:
-        """Whether a memory view can copy its values: one checks shape and dtype in half of NumPy's time."""
-        return len(self.shape) == 1 and self.dtype.char in "?bBhHiIlLfd"
-
-    def store(self, target: np.ndarray, value: Any) -> None:
+    def store(self, target: Any, index: int, value: Any) -> None:
         """Write one value, which is never broadcast, cut or wrapped around."""
-        target[...] = self.cast(value, self.shape)
+        fits = type(value) is np.ndarray and value.dtype is self.dtype and value.shape == self.shape
+        target[index] = value if fits else self.cast(value, self.shape)
 
     def cast(self, value: Any, shape: tuple[int, ...]) -> np.ndarray:
         """Return `value` as an array of this leaf's dtype, or raise if that would change it."""
@@ -73,6 +74,8 @@ def find_leaves(space: spaces.Space[Any], root: str, path: Path = ()) -> list[Le
     """List the leaves of `space`, depth first."""
     if not isinstance(space, spaces.Space):
         raise TypeError(f"{describe(root, path)}: expected a gymnasium Space, got {space!r}")
+    if len(path) > MAX_DEPTH:
+        raise ValueError(f"the {root} space is nested deeper than vecrt's limit of {MAX_DEPTH} levels")
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return [leaf for key, sub in children(space) for leaf in find_leaves(sub, root, (*path, key))]
     if isinstance(space, ARRAY_SPACES):

@@ -22,7 +22,7 @@ def _fill_once(cls: type, saved: tuple[Callable[[type, Any], Any], Any]) -> None
         _complete.add(cls)
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
@@ -35,7 +35,7 @@ class _Pickler(cloudpickle.Pickler):
 def dumps(value: Any) -> bytes:
     """Pickle for a process that may never have run the caller's script."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    Pickler(file).dump(value)
     return file.getvalue()
 
 

@@ -54,18 +54,47 @@ class InfoWriter:
             codes = "".join(_STRUCT_CODES[detail] for _, _, detail in form)
             self._flat[signature] = pickled, struct.Struct("=q" + codes).pack
 
-    def discard(self, env: int) -> None:
-        """Forget what the env that was stepped last has added."""
-        while self.records and self.records[-1][0] == env:
-            self.records.pop()
+    def add_batch(self, rows: np.ndarray, infos: dict[Any, Any], path: tuple[Any, ...] = ()) -> None:
+        """Add infos that are in Gymnasium's layout already, with one block for each key of numbers."""
+        for key, values in infos.items():
+            if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
+                continue
+            mask = infos.get(f"_{key}", np.ones(len(rows), np.bool_))
+            if not mask.any():
+                continue
+            is_column = isinstance(values, np.ndarray) and values.shape[:1] == rows.shape
+            if isinstance(values, dict):
+                self._add_block(rows[mask], path, (key, DICT, ()), [])
+                self.add_batch(rows, values, (*path, key))
+            elif is_column and values.dtype.kind in "biufc" and key != "final_obs":
+                self._add_block(
+                    rows[mask], path, (key, ARRAY, (values.dtype, values.shape[1:])), [values[mask]]
+                )
+            else:
+                for position in mask.nonzero()[0]:
+                    info = {key: values[position] if is_column else values}
+                    self.add(
+                        int(rows[position]), functools.reduce(lambda x, name: {name: x}, path[::-1], info)
+                    )
+
+    def _add_block(
+        self, rows: np.ndarray, path: tuple[Any, ...], field: Any, columns: list[np.ndarray]
+    ) -> None:
+        for name in reversed(path):
+            field = name, DICT, (field,)
+        form = _pickle_form((field,))
+        block = np.empty(len(rows), compile_form(form)[1])
+        for name, column in zip(block.dtype.names or (), [rows, *columns]):
+            block[name] = column
+        self.records.append((int(rows[0]), form, block.tobytes(), None))
+
+    def discard(self, first: int) -> None:
+        """Forget what was added for the row `first` and later ones."""
+        self.records = [record for record in self.records if record[0] < first]
 
     def finish(self) -> list[Group]:
         """Return the records joined by form, as built-in values, and start afresh."""
         records, self.records = self.records, []
-        if records:
-            _, forms, chunks, pickles = zip(*records)
-            if forms.count(forms[0]) == len(forms) and not pickles[0]:
-                return [(forms[0], b"".join(chunks), [])]
         groups: dict[bytes, tuple[list[bytes], list[Any]]] = {}
         for _, form, numbers, objects in records:
             group = groups.get(form) or groups.setdefault(form, ([], []))
@@ -135,6 +164,37 @@ class Block(NamedTuple):
         kept = (envs >= 0).nonzero()[0]
         objects = [self.objects[index] for index in kept] if self.objects else []
         return Block(self.fields, envs[kept], self.numbers[kept], objects)
+
+
+# A flat info of numbers, as the compiled core writes it to the board. Each key is the character of its
+# type, its text and a zero byte.
+SHARED_INFO = np.dtype([("size", np.int64), ("keys", np.uint8, 248), ("values", np.uint8, (16, 8))])
+_PYTHON_TYPES: dict[str, type] = {"x": int, "y": float, "z": bool}
+
+
+def read_shared(infos: np.ndarray) -> list[Block]:
+    """Read one `SHARED_INFO` for each row of a batch, as one block per form."""
+    by_keys: dict[bytes, list[int]] = {}
+    keys = infos["keys"]
+    for row, size in enumerate(infos["size"].tolist()):
+        if size:
+            by_keys.setdefault(keys[row, :size].tobytes(), []).append(row)
+    blocks = []
+    for text, rows in by_keys.items():
+        fields, dtype = _shared_form(text)
+        blocks.append(Block(fields, np.array(rows), infos[rows].view(dtype), []))
+    return blocks
+
+
+@functools.lru_cache(_CACHED_FORMS)
+def _shared_form(text: bytes) -> tuple[dict[Any, Any], np.dtype[Any]]:
+    items = text[:-1].decode().split("\0")
+    kinds = [_PYTHON_TYPES.get(item[0]) or np.dtype(item[0]).type for item in items]
+    names = [f"c{position}" for position in range(len(items))]
+    start = SHARED_INFO.itemsize - SHARED_INFO["values"].itemsize
+    offsets = list(range(start, start + 8 * len(items), 8))
+    dtype = np.dtype({"names": names, "formats": kinds, "offsets": offsets, "itemsize": SHARED_INFO.itemsize})
+    return {item[1:]: (SCALAR, kind, name) for item, kind, name in zip(items, kinds, names)}, dtype
 
 
 def _load_object(key: Any, pickled: bytes) -> Any:

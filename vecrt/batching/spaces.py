@@ -36,8 +36,12 @@ def _first_misfit(found: Sequence[Any], single: Any, fits: Any) -> int | None:
     return None
 
 
-def single_action_space(found: Sequence[Any]) -> spaces.Space[Any]:
-    if (index := _first_misfit(found, found[0], same_space)) is not None:
+def _same_form(a: Any, b: Any) -> bool:
+    return same_space(a, b) or is_space_dtype_shape_equiv(a, b)
+
+
+def single_action_space(found: Sequence[Any], any_bounds: bool) -> spaces.Space[Any]:
+    if (index := _first_misfit(found, found[0], _same_form if any_bounds else same_space)) is not None:
         raise RuntimeError(
             f"Some environments have an action space different from `{found[0]}`: "
             f"env {index} has `{found[index]}`. All action spaces must be equal."
@@ -54,7 +58,7 @@ def single_observation_space(found: Sequence[Any], mode: ObservationMode) -> spa
                 f"observation spaces are not equivalent: env 0 has `{single}`, env {index} has "
                 f"`{found[index]}`. If this is intentional, use `observation_mode='different'` instead."
             )
-    elif (index := _first_misfit(found, single, is_space_dtype_shape_equiv)) is not None:
+    elif (index := _first_misfit(found, single, _same_form)) is not None:
         raise RuntimeError(
             "AsyncVectorEnv(..., observation_mode='different' or custom space) however the sub-environment's "
             f"observation spaces do not share a common shape and dtype: expected those of `{single}`, "

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from vecrt.cli import timing
 from vecrt.cli.common import AsJson, EnvId, EnvKwargs, NumWorkers, command, parse_pairs
-from vecrt.system import linux as system
+from vecrt.system import native
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import factory_for
 from vecrt.worker.factories import Factory
@@ -75,7 +75,7 @@ def _measure(factory: Factory, num_envs: int, num_workers: int | None, seconds: 
             runners, _ROUNDS, seconds / _ROUNDS, lambda: bar.update(task, advance=1, refresh=True)
         )
     return {
-        "cores": system.usable_cores(),
+        "cores": native.usable_cores(),
         "num_workers": len(envs.processes),
         "steps_per_second": {name: statistics.median(own) for name, own in rates.items()},
         "spread": {name: [min(own), max(own)] for name, own in rates.items()},
@@ -100,7 +100,7 @@ def _advise(envs: AsyncVectorEnv, runner: timing.Runner, seconds: float) -> tupl
     before = clocks()
     runner.run(max(seconds, 0.2))  # Process times count in hundredths of a second.
     in_envs, waiting, on_core = (now - then for now, then in zip(clocks(), before))
-    cores, busy = system.usable_cores(), in_envs / (in_envs + waiting)
+    cores, busy = native.usable_cores(), in_envs / (in_envs + waiting)
     if on_core < in_envs / 2 and envs.num_workers < envs.num_envs:
         count = min(envs.num_envs, math.ceil(cores * in_envs / max(on_core, 0.01)))
         if count > envs.num_workers:

@@ -12,7 +12,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 
 from vecrt.supervisor.backend import divide
-from vecrt.system import linux as system
+from vecrt.system import native
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 
@@ -96,7 +96,7 @@ class Limit:
     """One process for each core, stepping its share of the envs and passing nothing on."""
 
     def __init__(self, factory: Factory, num_envs: int) -> None:
-        shares = divide(range(num_envs), min(num_envs, system.usable_cores()))
+        shares = divide(range(num_envs), min(num_envs, native.usable_cores()))
         self._loops = AsyncVectorEnv([functools.partial(BareLoop, factory, share) for share in shares])
 
     def run(self, seconds: float) -> float:

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vecrt.cluster.envs import RayPool, RayVectorEnv
     from vecrt.cluster.local import LocalCluster, local_cluster
+    from vecrt.cluster.placement import bundles
     from vecrt.cluster.training import train
 
-__all__ = ["LocalCluster", "RayPool", "RayVectorEnv", "local_cluster", "train"]
+__all__ = ["LocalCluster", "RayPool", "RayVectorEnv", "bundles", "local_cluster", "train"]
 
 _LAZY = {
     "LocalCluster": "local",
     "RayPool": "envs",
     "RayVectorEnv": "envs",
+    "bundles": "placement",
     "local_cluster": "local",
     "train": "training",
     "_connect": "connection",

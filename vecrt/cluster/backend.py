@@ -1,189 +1,290 @@
-"""The caller's side of the Ray backend."""
+"""The driver's side of the Ray backend."""
 
+import contextlib
+import dataclasses
 import mmap
 import pickle
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import numpy as np
 import ray
+import zmq
 
 from vecrt.batching import pickling
-from vecrt.cluster.host import Host, action_rows, result_rows
-from vecrt.cluster.placement import FALSE_STARTS, Needs, Placement, explain_loss, never_ran
-from vecrt.supervisor.backend import divide
-from vecrt.vector.options import Options
+from vecrt.cluster import direct
+from vecrt.cluster.actors import Actor, Actors, Loss
+from vecrt.cluster.host import Host, uses_tls
+from vecrt.cluster.placement import Needs
+from vecrt.cluster.wire import Wire
+from vecrt.supervisor.backend import divide, shares_of
+from vecrt.supervisor.options import Options
 from vecrt.worker.board import Board, Plan
 from vecrt.worker.errors import name_envs
-from vecrt.worker.factories import Factories
-from vecrt.worker.protocol import LOST, Order, Reply
+from vecrt.worker.factories import Factory, pickle_registry
+from vecrt.worker.protocol import DONE, Order, Reply
 
-_HOST = ray.remote(Host)
-# An actor takes one call at a time, so it answers this often even if its workers do not: then it can be
+# An actor takes one request at a time, so it answers this often even if its workers do not: then it can be
 # closed, or given orders for the workers that are free.
-_PATIENCE, _PATIENCE_WITH_FREE_WORKERS = 0.5, 0.005
+_PATIENCE, _PATIENCE_WITH_FREE_WORKERS = 0.5, 0.002
+_VERDICT_SECONDS = 60.0  # For Ray to say why a connection ended.
 
 
 @dataclass(eq=False)
-class _Actor:
-    """One bundle, and what its present actor has been told. Workers count from its `first`."""
+class _Line:
+    """What the driver has told one actor. Its workers count from `first`."""
 
     index: int
     first: int
-    spans: list[range]
-    inspected: list[tuple[int, int]]
-    handle: Any = None
-    birth: Any = None
-    false_starts: int = 0
-    message: bytes = b""
-    call: Any = None
-    answered: bool = False
+    size: int
+    loss: Loss | None = None  # Of the actor before it.
+    actor: Actor | None = None
+    socket: Any = None
+    call: Any = None  # The pending Ray call: one exchange, or with a socket the loop that serves it.
+    request: bytes | None = None  # The one that is not answered yet.
+    cut_at: float | None = None
+    has_answered: bool = False
     has_plan: bool = False
     started: set[int] = field(default_factory=set)
-    starts: dict[int, Factories] = field(default_factory=dict)
-    unsent: list[tuple[int, tuple[Any, ...], bytes | None]] = field(default_factory=list)
-    running: dict[int, Order] = field(default_factory=dict)
-    loss: Exception | None = None
+    starts: list[int] = field(default_factory=list)
+    unsent: list[tuple[int, bytes, bool, bytes | None]] = field(default_factory=list)
+    running: set[int] = field(default_factory=set)
+    inspected: list[tuple[int, int]] = field(default_factory=list)
 
 
 class RayBackend:
     """A `Backend` with one worker for each CPU of each actor, and one message per actor each way.
 
-    With `hurry` an actor returns each worker's reply at once, where it would wait for all of them.
+    With `first_ready` an actor returns each worker's reply at once, where it would wait for all of them.
     """
 
-    scale_option = "num_actors"
+    scale_option, file, is_remote = "num_actors", None, True
 
-    def __init__(self, n: int, needs: Needs, options: Options, hurry: bool) -> None:
-        self._placement = Placement(needs, n)
-        self._needs, self._options, self._hurry = needs, options, hurry
-        self.spans: list[range] = []
-        self._actors: list[_Actor] = []
-        for index, share in enumerate(divide(range(n), self._placement.count)):
-            spans = divide(share, min(needs.cores, len(share)))
-            self._actors.append(_Actor(index, len(self.spans), spans, [(0, 0)] * len(spans)))
-            self.spans += spans
-        self._owners = [actor for actor in self._actors for _ in actor.spans]
-        self._board: Board | None = None
-        self._losses: list[Reply] = []
+    def __init__(
+        self,
+        factories: Sequence[Factory],
+        options: Options,
+        needs: Needs,
+        first_ready: bool,
+        is_direct: bool,
+        ports: Sequence[int] | None,
+    ) -> None:
+        self._setups: list[tuple[bytes]] = []
+        self._actors = Actors(Host, self._setups.__getitem__, needs, len(factories))
+        self._first_ready, self._ports = first_ready or options.max_concurrency is not None, ports
+        self._context: Any = zmq.Context() if is_direct else None
+        self._is_direct, self._epoch, self._next_check = is_direct, 0, 0.0
+        self._wires: list[Wire] = []
+        self._plan: bytes | None = None
+        self._losses: dict[int, Reply] = {}
+        self._lines: list[_Line] = []
+        try:
+            self._divide(factories, options, needs.cores)
+            if ray.util.client.ray.is_connected() or uses_tls():
+                self._fall_back("Ray's TLS is on" if uses_tls() else "this is a Ray Client")
+        except BaseException:
+            self.close(0)
+            raise
 
-    def start(self, worker: int, factories: Factories) -> None:
-        actor = self._owners[worker]
-        factories.prepare()
-        if actor.handle is None:
-            self._launch(actor)
-        actor.starts[worker - actor.first] = factories
-        actor.started.add(worker - actor.first)
+    def _divide(self, factories: Sequence[Factory], options: Options, cores: int) -> None:
+        by_actor = [
+            divide(own, min(cores, len(own))) for own in divide(range(len(factories)), self._actors.count)
+        ]
+        self.spans = [span for spans in by_actor for span in spans]
+        shares, specs = shares_of(factories, self.spans, options), pickle_registry()
+        for share in shares:
+            share.factories.freeze(specs, for_child=False)
+        options = dataclasses.replace(options, worker_env=None, worker_init=None, observation_mode="same")
+        self._owners: list[int] = []
+        for index, spans in enumerate(by_actor):
+            line = _Line(index, len(self._owners), len(spans))
+            self._setups.append(
+                (pickle.dumps((shares[line.first : line.first + line.size], options, cores)),)
+            )
+            self._lines.append(line)
+            self._owners += [index] * line.size
 
-    def _launch(self, actor: _Actor) -> None:
-        options = self._options
-        # Only a process of its own can be timed out or recycled.
-        inline = len(actor.spans) == 1 and options.step_timeout is None and not options.recycles
-        arguments = actor.spans, inline, self._hurry, options.step_timeout, self._needs.cores
-        actor.handle = self._placement.launch(_HOST, actor.index, *arguments)
-        actor.birth = actor.handle.__ray_ready__.remote()
+    def start(self, worker: int) -> None:
+        line = self._lines[self._owners[worker]]
+        line.actor = line.actor or self._actors.launch(line.index)
+        line.starts.append(worker - line.first)
+        line.started.add(worker - line.first)
+        self._losses.pop(worker, None)
+
+    def retry_clean(self, worker: int, error: BaseException) -> bool:
+        return False
 
     def open_board(self, plan: Plan) -> Board:
-        board = Board(plan, range(self.spans[-1].stop))
-        self._board = board.attach(mmap.mmap(-1, board.nbytes))
+        board = Board(plan)
+        board.attach(np.frombuffer(mmap.mmap(-1, board.nbytes), np.uint8))
+        self._wires, self._plan = [Wire(board, span) for span in self.spans], pickling.dumps(plan)
         return board
 
     def send(self, orders: dict[int, Order]) -> None:
         for worker, order in orders.items():
-            self._queue(worker, order)
+            line = self._lines[self._owners[worker]]
+            if (own := worker - line.first) not in line.started:  # It was idle when its actor was lost.
+                self._losses[worker] = _reply_for(line.loss)
+                continue
+            cells = self._wires[worker].pack_order() if self._wires else None
+            line.unsent.append((own, order.message, order.observes, cells))
+            line.running.add(own)
         self._flush()
-
-    def _queue(self, worker: int, order: Order) -> None:
-        actor = self._owners[worker]
-        own = worker - actor.first
-        if own not in actor.started:  # It was idle when its actor was lost.
-            self._losses.append((worker, LOST, actor.loss))
-            return
-        rows = action_rows(self._board, self.spans[worker], order) if self._board else None
-        fields = order.word, [b"".join(order.parts)] if order.parts else (), *order[2:]
-        actor.unsent.append((own, fields, None if rows is None else rows.tobytes()))
-        actor.running[own] = order
 
     def _flush(self) -> None:
-        if not self._placement.connected:
+        for line in self._lines:
+            if line.running and line.request is None:
+                plan, line.has_plan = None if line.has_plan else self._plan, self._plan is not None
+                has_free = self._first_ready and len(line.running) < line.size
+                patience = _PATIENCE_WITH_FREE_WORKERS if has_free else _PATIENCE
+                line.request = pickle.dumps(
+                    (self._epoch, line.starts, plan, line.unsent, not self._first_ready, patience)
+                )
+                line.starts, line.unsent = [], []
+                self._transmit(line)
+
+    def _transmit(self, line: _Line) -> None:
+        assert line.actor is not None
+        if line.socket is None:
+            self._check_cluster()
+            line.call = line.actor.handle.call.remote(line.request)
+            return
+        try:
+            line.socket.send(line.request, zmq.NOBLOCK)
+        except zmq.Again:
+            pass  # The connection has ended, which `wait` finds.
+
+    def _check_cluster(self) -> None:
+        if not self._actors.placement.connected:
             raise ConnectionError("the Ray cluster of these envs has been shut down")
-        for actor in self._actors:
-            if actor.running and actor.call is None:
-                plan = self._board.plan if self._board and not actor.has_plan else None
-                actor.has_plan = self._board is not None
-                free = self._hurry and len(actor.running) < len(actor.spans)
-                patience = _PATIENCE_WITH_FREE_WORKERS if free else _PATIENCE
-                message = actor.starts, plan, actor.unsent, self._hurry, patience
-                # A plan's spaces may be classes from the user's script.
-                dumps = pickle.dumps if plan is None else pickling.dumps
-                actor.message = dumps(message)
-                actor.call = actor.handle.exchange.remote(actor.message)
-                actor.starts, actor.unsent = {}, []
 
-    def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> None:
-        return None
-
-    def wait(self, timeout: float | None) -> list[Reply]:
+    def wait(self, every: bool, timeout: float) -> dict[int, Reply]:
         self._flush()
-        replies, self._losses = self._losses, []
-        calls = {actor.call: actor for actor in self._actors if actor.call is not None}
-        if replies or not calls:
+        replies, self._losses = self._losses, {}
+        lines = [line for line in self._lines if line.request is not None]
+        if replies or not lines:
             return replies
-        patience = _PATIENCE if timeout is None else min(timeout, _PATIENCE)
-        # One wait for all, since Ray's cost for each is about that of a call.
-        ready, _ = ray.wait(list(calls), num_returns=1 if self._hurry else len(calls), timeout=patience)
-        for call in ready:
-            replies += self._receive(calls[call])
-        if not ready and not all(actor.answered for actor in calls.values()):
-            self._placement.check_room()
+        sockets = {line.socket: line for line in lines if line.socket is not None}
+        has_calls = len(sockets) < len(lines)
+        ready = (
+            zmq.zmq_poll([(x, zmq.POLLIN) for x in sockets], 0 if has_calls else int(1000 * timeout))
+            if sockets
+            else []
+        )
+        for socket, _ in ready:
+            frames = [socket.recv()]
+            while socket.rcvmore:
+                frames.append(socket.recv(copy=False).buffer)
+            self._receive(sockets[socket], frames, replies)
+        if has_calls or (not ready and timeout) or monotonic() > self._next_check:
+            self._wait_for_ray(every, 0 if ready or not has_calls else timeout, replies)
         return replies
 
-    def _receive(self, actor: _Actor) -> list[Reply]:
-        call, actor.call = actor.call, None
-        try:
-            packed, inspected = pickle.loads(ray.get(call))
-        except ray.exceptions.RayError as error:
-            return self._lose(actor, error)
-        if not actor.answered:
-            actor.answered = True
-            self._placement.found_room()
-        actor.inspected = inspected or actor.inspected
-        for own, _, _, rows in packed:
-            order = actor.running.pop(own)
-            if rows is not None:
-                self._unpack(actor.spans[own], order, rows)
-        return [(actor.first + own, word, message) for own, word, message, _ in packed]
+    def _wait_for_ray(self, every: bool, timeout: float, replies: dict[int, Reply]) -> None:
+        """For the exchanges that are Ray calls, and for news of actors whose sockets are silent."""
+        self._check_cluster()
+        self._next_check = monotonic() + _PATIENCE
+        calls = {line.call: line for line in self._lines if line.request is not None}
+        wanted = sum(line.socket is None for line in calls.values()) if every else 1
+        # One wait for all, since Ray's cost for each is about that of a call.
+        ready = ray.wait(list(calls), num_returns=max(1, wanted), timeout=timeout)[0] if calls else []
+        for call, line in calls.items():
+            try:
+                if call in ready and line.socket is None:
+                    self._receive(line, ray.get(call), replies)
+                elif call in ready or self._is_cut_for_good(line):
+                    ray.get(call, timeout=0)
+                    raise ray.exceptions.RayError("its connection was closed")
+            except ray.exceptions.RayError as error:
+                self._lose(line, error, replies)
+        if not ready and not all(line.has_answered for line in calls.values()):
+            self._actors.placement.check_room()
 
-    def _unpack(self, span: range, order: Order, rows: bytes) -> None:
-        assert self._board is not None
-        seconds = np.frombuffer(rows, np.float64, len(span))
-        self._board.seconds[span.start : span.stop] += seconds
-        start = seconds.nbytes
-        for array in result_rows(self._board, span, order):
-            array[...] = np.ndarray(array.shape, array.dtype, rows, start)
-            start += array.nbytes
+    @staticmethod
+    def _is_cut_for_good(line: _Line) -> bool:
+        if line.socket is None or direct.is_connected(line.socket):
+            return False
+        line.cut_at = line.cut_at or monotonic()
+        return monotonic() - line.cut_at > _VERDICT_SECONDS
 
-    def _lose(self, actor: _Actor, error: BaseException) -> list[Reply]:
-        ray.kill(actor.handle)  # It may only be out of reach, and must not hold its bundle.
-        if actor.loss and not actor.answered and actor.false_starts < FALSE_STARTS and never_ran(actor.birth):
-            actor.false_starts += 1
-            self._launch(actor)
-            actor.call = actor.handle.exchange.remote(actor.message)
-            return []
-        envs = range(actor.spans[0].start, actor.spans[-1].stop)
-        loss = explain_loss(f"the actor of {name_envs(envs)}", error)
-        fresh = _Actor(actor.index, actor.first, actor.spans, [(0, 0)] * len(actor.spans), loss=loss)
-        self._actors[actor.index] = fresh
-        self._owners[actor.first : actor.first + len(actor.spans)] = [fresh] * len(actor.spans)
-        return [(actor.first + own, LOST, loss) for own in actor.running]
+    def _receive(self, line: _Line, frames: list[Any], replies: dict[int, Reply]) -> None:
+        epoch, packed, inspected = pickle.loads(frames[0])
+        if epoch != self._epoch:
+            return
+        line.request, line.inspected, rest = None, inspected or line.inspected, iter(frames[1:])
+        for own, flags, message, loss, was_closing, results in packed:
+            line.running.discard(own)
+            if results:
+                self._wires[line.first + own].unpack_results(results, rest)
+            replies[line.first + own] = (
+                Reply(flags, message, loss, was_closing) if flags or message or loss else DONE
+            )
+        if not line.has_answered:
+            self._actors.placement.found_room()
+            self._connect(line)
+
+    def _connect(self, line: _Line) -> None:
+        assert line.actor is not None
+        with contextlib.suppress(ray.exceptions.RayError):  # The next call meets that error again.
+            invitation = self._is_direct and ray.get(line.actor.handle.listen.remote(self._ports))
+            if isinstance(invitation, str):
+                self._fall_back(invitation)
+            elif invitation:
+                line.call = line.actor.handle.serve.remote()
+                try:
+                    line.socket = direct.connect(self._context, invitation)
+                except ConnectionError as error:
+                    self._fall_back(f"{error}; open ports in the firewall, and pass them as `ports`")
+        line.has_answered = True
+
+    def _fall_back(self, reason: str) -> None:
+        if self._is_direct:
+            self._is_direct = False
+            warnings.warn(
+                f"vecrt's steps go through Ray calls, which is several times slower than its direct connection: "
+                f"{reason}. Pass direct=False to choose that yourself.",
+                stacklevel=2,
+            )
+
+    def _lose(self, line: _Line, error: BaseException, replies: dict[int, Reply]) -> None:
+        assert line.actor is not None
+        envs = range(self.spans[line.first].start, self.spans[line.first + line.size - 1].stop)
+        loss = self._actors.lose(line.actor, f"the actor of {name_envs(envs)}", error)
+        if loss.kind == "false start":
+            line.actor = self._actors.launch(line.index)
+            self._transmit(line)
+            return
+        self._lines[line.index] = _Line(line.index, line.first, line.size, loss)
+        if line.socket is not None:
+            line.socket.close()
+        replies.update({line.first + own: _reply_for(loss) for own in line.running})
+
+    def owing(self) -> list[int]:
+        self._epoch += 1
+        self._losses = {}
+        for line in self._lines:
+            while line.socket is not None and line.socket.rcvmore:
+                line.socket.recv()
+            line.request, line.has_plan, line.unsent, line.running = None, False, [], set(line.started)
+        return [line.first + own for line in self._lines for own in line.running]
 
     def inspect(self, worker: int) -> tuple[int, int]:
-        actor = self._owners[worker]
-        return actor.inspected[worker - actor.first]
+        line = self._lines[self._owners[worker]]
+        return line.inspected[worker - line.first] if line.inspected else (0, 0)
 
     def processes(self) -> list[Any]:
         return []
 
     def close(self, grace: float) -> None:
-        actors, self._actors, self._board = self._actors, [], None
-        self._placement.release([actor.handle for actor in actors if actor.answered], grace)
+        context, self._context, self._lines, self._wires = self._context, None, [], []
+        if context:
+            context.destroy(0)  # That ends the actors' loops.
+        self._actors.close(grace)
+
+
+def _reply_for(loss: Loss | None) -> Reply:
+    assert loss is not None
+    return Reply(0, b"", loss.error, is_planned=loss.kind == "drain")

@@ -1,7 +1,6 @@
 """The actors of a training run, each with its envs and a copy of the agent."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,15 +10,16 @@ import numpy as np
 import ray
 
 from vecrt.batching import pickling
-from vecrt.cluster.placement import FALSE_STARTS, MISSING_MODULE, Needs, Placement, explain_loss, never_ran
+from vecrt.cluster.actors import CLEAN_START, MISSING_MODULE, Actor, Actors, Resident, users_variables
+from vecrt.cluster.placement import Needs
 from vecrt.learning.agent import Experience, Snapshot
 from vecrt.learning.architecture import Losses, SpacesDefinition
 from vecrt.learning.normalization import Moments
 from vecrt.learning.ppo import PPO, Samples
 from vecrt.learning.trainers import Job, LocalTrainer
 from vecrt.supervisor.backend import divide
-from vecrt.supervisor.supervisor import CLOSE_SECONDS
-from vecrt.worker.errors import WorkerError
+from vecrt.supervisor.process import CLOSE_SECONDS
+from vecrt.worker.errors import WaitTimeout, WorkerError
 from vecrt.worker.factories import Factories, pickle_registry
 
 logger = logging.getLogger("vecrt")
@@ -27,12 +27,13 @@ logger = logging.getLogger("vecrt")
 Buffers = dict[int, np.ndarray]  # The weights that a forward pass changes, such as BatchNorm's statistics.
 
 
-class Member:
+class Member(Resident):
     """The actor. Weights reach it as references, which Ray resolves from the object store."""
 
     def start(self, job: bytes, stream: tuple[int, ...]) -> SpacesDefinition:
         factories, rest = pickling.loads(job)  # Here, so that a missing module is this call's error.
-        self._trainer = LocalTrainer(dataclasses.replace(rest, factory=factories.load()[0]), stream)
+        with users_variables():
+            self._trainer = LocalTrainer(dataclasses.replace(rest, factory=factories.load()[0]), stream)
         self._agent = self._trainer.agent
         return self._trainer.spaces
 
@@ -67,31 +68,30 @@ class Member:
         self._trainer.close()
 
 
-_MEMBER = ray.remote(Member)
-
-
 @dataclass(eq=False)
 class Seat:
-    """A bundle's present actor. A lost one is replaced by a new `Seat`."""
+    """An actor, with the call that builds its envs until that has returned."""
 
-    index: int
+    actor: Actor
     restarts: int
-    false_starts: int
-    handle: Any
-    birth: Any
     starting: Any
+
+    @property
+    def handle(self) -> Any:
+        return self.actor.handle
 
 
 class Crew:
     """Keeps the actors going. Training never waits for a replacement while another actor is left."""
 
     def __init__(self, job: Job, needs: Needs, max_restarts: int) -> None:
-        self._placement = Placement(needs, job.num_envs)
+        self._actors = Actors(Member, lambda index: (), needs, job.num_envs)
+        self._placement = self._actors.placement
         self._max_restarts = max_restarts
-        self._shares = divide(range(job.num_envs), self._placement.count)
+        self._shares = divide(range(job.num_envs), self._actors.count)
         # On one CPU the envs step in the actor itself, unless they have to be killed or replaced.
         isolated = needs.cores > 1 or any(
-            map(job.vector_kwargs.get, ("step_timeout", "recycle_steps", "recycle_bytes"))
+            map(job.vector_kwargs.get, ("step_timeout", "recycle_steps", "recycle_bytes", "worker_env"))
         )
         main = job.parameters.network_wrappers["main"]
         # Only the global copy clips, so that the actors' gradients add up to a single learner's.
@@ -99,25 +99,27 @@ class Crew:
         self._job = dataclasses.replace(
             job,
             parameters=dataclasses.replace(job.parameters, network_wrappers={"main": main}),
-            vector_kwargs={"num_workers": needs.cores if isolated else 0, **job.vector_kwargs},
+            vector_kwargs={
+                "num_workers": needs.cores if isolated else 0,
+                "context": CLEAN_START,
+                **job.vector_kwargs,
+            },
         )
-        self._factories = Factories([job.factory], functools.cache(pickle_registry))
         self._seats: list[Seat] = []
         try:
-            self._seats = [self._launch(index, 0) for index in range(self._placement.count)]
+            self._factories = Factories([job.factory])
+            self._factories.freeze(pickle_registry(), for_child=False)
+            self._seats = [self._launch(index, 0) for index in range(self._actors.count)]
             self.spaces: SpacesDefinition = self._first_spaces()
         except BaseException:
             self.close()
             raise
 
-    def _launch(self, index: int, restarts: int, false_starts: int = 0) -> Seat:
-        handle = self._placement.launch(_MEMBER, index)
+    def _launch(self, index: int, restarts: int) -> Seat:
+        actor = self._actors.launch(index)
         job = dataclasses.replace(self._job, num_envs=len(self._shares[index]))
         pickled = pickling.dumps((self._factories, job))
-        birth = handle.__ray_ready__.remote()
-        return Seat(
-            index, restarts, false_starts, handle, birth, handle.start.remote(pickled, (index, restarts))
-        )
+        return Seat(actor, restarts, actor.handle.start.remote(pickled, (index, actor.generation)))
 
     def _first_spaces(self) -> SpacesDefinition:
         while not (found := self.gather({seat: seat.starting for seat in self._seats})):
@@ -152,7 +154,7 @@ class Crew:
             except ray.exceptions.RayTaskError as error:
                 if isinstance(error.cause, ImportError):
                     raise ImportError(f"{error.cause} on a Ray node. {MISSING_MODULE}") from error
-                if not isinstance(error.cause, WorkerError | ray.exceptions.RayError):
+                if not isinstance(error.cause, WorkerError | WaitTimeout | ray.exceptions.RayError):
                     raise error.cause from error
                 self._replace(seat, error.cause)
             except ray.exceptions.RayError as error:
@@ -160,21 +162,21 @@ class Crew:
         return results
 
     def _replace(self, seat: Seat, error: BaseException) -> None:
-        loss = explain_loss(f"actor {seat.index}", error)
-        ray.kill(seat.handle)
+        index = seat.actor.index
+        loss, kind = self._actors.lose(seat.actor, f"actor {index}", error)
         self._seats.remove(seat)
-        if seat.restarts and seat.false_starts < FALSE_STARTS and never_ran(seat.birth):
-            self._seats.append(self._launch(seat.index, seat.restarts, seat.false_starts + 1))
+        if kind != "failure":
+            self._seats.append(self._launch(index, seat.restarts))
         elif seat.restarts < self._max_restarts:
             logger.warning("restart %d of %d: %s", seat.restarts + 1, self._max_restarts, loss)
-            self._seats.append(self._launch(seat.index, seat.restarts + 1))
+            self._seats.append(self._launch(index, seat.restarts + 1))
         elif self._seats:
             logger.warning("going on with %d actors: %s", len(self._seats), loss)
         else:
             loss.add_note(f"No actor is left, and max_actor_restarts={self._max_restarts} is spent.")
             raise loss from error
-        self._seats.sort(key=lambda each: each.index)
+        self._seats.sort(key=lambda each: each.actor.index)
 
     def close(self) -> None:
-        seats, self._seats = self._seats, []
-        self._placement.release([seat.handle for seat in seats if seat.starting is None], CLOSE_SECONDS)
+        self._seats = []
+        self._actors.close(CLOSE_SECONDS)

@@ -1,93 +1,79 @@
 """`AsyncVectorEnv` and `Pool` with their workers on Ray actors."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
-from gymnasium.vector import AutoresetMode
-
-from vecrt.batching.spaces import ObservationMode
+from vecrt.cluster.actors import MISSING_MODULE
 from vecrt.cluster.backend import RayBackend
-from vecrt.cluster.placement import MISSING_MODULE, Needs
+from vecrt.cluster.placement import Needs
+from vecrt.supervisor.options import Options
+from vecrt.vector.base import Base
 from vecrt.vector.lockstep import AsyncVectorEnv
-from vecrt.vector.options import Options, check_factories
 from vecrt.vector.pool import Pool
 from vecrt.worker.factories import Factory
 
 
-class RayVectorEnv(AsyncVectorEnv):
+class _OnRay(Base):
+    _first_ready: ClassVar[bool]
+
+    def _take_placement(self, num_actors: int | None, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Returns the other keywords."""
+        for name in keywords.keys() & {"num_workers", "caller_steps"}:
+            raise TypeError(f"`{name}` has no meaning on Ray: pass num_actors and cpus_per_actor")
+        names = [field.name for field in dataclasses.fields(Needs) if field.name in keywords]
+        self._needs = Needs(num_actors, **{name: keywords.pop(name) for name in names})
+        self._is_direct, self._ports = keywords.pop("direct", True), keywords.pop("ports", None)
+        ports = self._ports
+        if ports is not None and not (
+            isinstance(ports, Sequence) and ports and all(isinstance(x, int) and 0 < x < 2**16 for x in ports)
+        ):
+            raise ValueError(f"`ports` must be a list or range of port numbers, got {ports!r:.80}")
+        return keywords
+
+    def _backend(self, factories: list[Factory], options: Options) -> RayBackend:
+        return RayBackend(factories, options, self._needs, self._first_ready, self._is_direct, self._ports)
+
+    def _open(self, factories: list[Factory], options: Options, slots: int) -> None:
+        try:
+            super()._open(factories, options, slots)
+        except ImportError as error:
+            error.msg = f"{error.msg} on a Ray node. {MISSING_MODULE}"
+            raise
+
+
+class RayVectorEnv(_OnRay, AsyncVectorEnv):
     """Steps envs on the cluster that `ray.init()` or `RAY_ADDRESS` names, in lockstep.
 
     Args:
-        num_actors: By default as many as the cluster's nodes fit, at most one per env.
-        cpus_per_actor: An actor with several runs that many shared-memory workers.
+        num_actors: By default as many as are free, in the enclosing placement group if there is one.
+        cpus_per_actor: An actor with several runs that many shared-memory workers. 1 by default.
         gpus_per_actor: Ray sets `CUDA_VISIBLE_DEVICES` for the envs.
         resources: Custom resources that each actor needs.
         runtime_env: Ray's, for the actors.
-        placement_timeout: Seconds to wait for room, at the start and after a node is lost.
+        placement_timeout: Seconds to wait for room, at the start and after a node is lost. 10 by default.
+        direct: False sends steps through Ray calls, and opens no port.
+        ports: Those on which actors may listen for the direct connection. By default any.
 
-    The other arguments are those of `AsyncVectorEnv`.
+    The other keywords are those of `AsyncVectorEnv`, but for `num_workers` and `caller_steps`.
     """
 
-    def __init__(
-        self,
-        env_fns: Iterable[Factory],
-        num_actors: int | None = None,
-        *,
-        cpus_per_actor: float = 1,
-        gpus_per_actor: float = 0,
-        resources: dict[str, float] | None = None,
-        runtime_env: dict[str, Any] | None = None,
-        placement_timeout: float = 10.0,
-        copy: bool = True,
-        observation_mode: ObservationMode = "same",
-        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
-        max_concurrency: int | None = None,
-        graphs: Literal["instances", "packed"] = "instances",
-        step_timeout: float | None = None,
-        max_restarts: int = 0,
-        recycle_steps: int | None = None,
-        recycle_bytes: int | None = None,
-    ) -> None:
-        factories = check_factories(env_fns)
-        needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources, runtime_env, placement_timeout)
-        limits = step_timeout, max_restarts, max_concurrency, recycle_steps, recycle_bytes
-        options = Options(AutoresetMode(autoreset_mode), observation_mode, graphs, *limits)
-        with _backend(len(factories), needs, options, hurry=False) as backend:
-            self._start(factories, backend, options, copy)
+    _first_ready = False
+
+    def __init__(self, env_fns: Iterable[Factory], num_actors: int | None = None, **keywords: Any) -> None:
+        super().__init__(env_fns, **self._take_placement(num_actors, keywords))
 
 
-class RayPool(Pool):
-    """A `Pool` on Ray actors. Further keywords are those of `RayVectorEnv` that a `Pool` or Ray takes."""
+class RayPool(_OnRay, Pool):
+    """A `Pool` on Ray actors. The keywords are those of `Pool` and `RayVectorEnv`."""
+
+    _first_ready = True
 
     def __init__(
         self,
         env_fns: Iterable[Factory],
         batch_size: int | None = None,
         num_actors: int | None = None,
-        *,
-        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
-        graphs: Literal["instances", "packed"] = "instances",
-        step_timeout: float | None = None,
-        max_restarts: int = 0,
-        recycle_steps: int | None = None,
-        recycle_bytes: int | None = None,
-        **placement: Any,
+        **keywords: Any,
     ) -> None:
-        factories = check_factories(env_fns)
-        limits = step_timeout, max_restarts, None, recycle_steps, recycle_bytes
-        options = Options(AutoresetMode(autoreset_mode), "same", graphs, *limits)
-        with _backend(len(factories), Needs(num_actors, **placement), options, hurry=True) as backend:
-            self._start(factories, backend, options, batch_size)
-
-
-@contextlib.contextmanager
-def _backend(n: int, needs: Needs, options: Options, hurry: bool) -> Iterator[RayBackend]:
-    backend = RayBackend(n, needs, options, hurry)
-    try:
-        yield backend
-    except BaseException as error:
-        backend.close(0)
-        if isinstance(error, ImportError):
-            error.msg = f"{error.msg} on a Ray node. {MISSING_MODULE}"
-        raise
+        super().__init__(env_fns, batch_size, **self._take_placement(num_actors, keywords))

@@ -1,89 +1,108 @@
-"""The actor's side of the Ray backend: local workers, and the rows that they wrote as bytes."""
+"""The actor's side of the Ray backend: local workers, whose orders and results pass through it."""
 
+import dataclasses
+import os
 import pickle
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-import numpy as np
+import ray
 
+from vecrt.cluster import direct
+from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
+from vecrt.cluster.wire import Wire
+from vecrt.supervisor.clock import SLICE
 from vecrt.supervisor.local import LocalBackend
-from vecrt.worker.board import Board
-from vecrt.worker.protocol import DONE, DTYPE_SHIFT, KIND_MASK, LOST, STEP_SENT, Order
-
-_INSPECT_SECONDS = 0.05
+from vecrt.worker.protocol import DONE, FAILED, Order
 
 
-def action_rows(board: Board, span: range, order: Order) -> np.ndarray | None:
-    """The rows of actions that an order may read."""
-    if board.action_shape is None or not order.observes or order.word & KIND_MASK == STEP_SENT:
-        return None
-    return board.actions(order.word >> DTYPE_SHIFT & 0xFF)[board.rows(span)]
+def uses_tls() -> bool:
+    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
 
 
-def result_rows(board: Board, span: range, order: Order) -> list[np.ndarray]:
-    """Views of all that a finished order wrote to the board, in an order that both sides share."""
-    if order.envs is None or order.slots is None:
-        runs = [(span, order.slot)]
-    else:
-        runs = [(range(env, env + 1), slot) for env, slot in zip(order.envs, order.slots)]
-    return [
-        array[board.rows(envs)]
-        for envs, slot in runs
-        for array in (board.rewards, board.terminated, board.truncated, *board.slots[slot])
-    ]
+class Host(Resident):
+    """Its workers count from 0. `setup` is unpickled by the first `exchange`, which then has any error."""
 
-
-class Host:
-    """Runs the workers `spans`, which it numbers from 0."""
-
-    def __init__(
-        self, spans: list[range], inline: bool, hurry: bool, step_timeout: float | None, cores: int
-    ) -> None:
-        self._backend = LocalBackend(spans, inline, hurry, step_timeout=step_timeout, cores=cores)
-        self._board: Board | None = None
-        self._running: dict[int, Order] = {}
+    def __init__(self, setup: bytes) -> None:
+        self._setup = setup
+        self._backend: Any = None
+        self._wires: list[Wire] = []
+        self._running: dict[int, bool] = {}  # Whether each worker's order observes.
+        self._started: set[int] = set()
+        self._epoch = 0
         self._next_inspection = 0.0
 
-    def exchange(self, message: bytes) -> bytes:
-        """Pass on orders, and return the replies: all, or the first if `hurry`, or those within `patience`.
+    def _open(self) -> None:
+        shares, options, cores = pickle.loads(self._setup)
+        # Only a process of its own can be timed out, recycled or given variables.
+        is_apart = shares[1:] or options.step_timeout or options.recycles or any(x.variables for x in shares)
+        options = dataclasses.replace(
+            options, num_workers=None if is_apart else 0, context=options.context or CLEAN_START
+        )
+        with users_variables():
+            self._backend = LocalBackend(shares, options, cores)
 
-        Ray sends bytes as they are, which is faster than its own serializer.
+    def exchange(self, request: bytes) -> list[Any]:
+        """Pass on orders, and return the replies as frames: `every` one or the first, or those within `patience`.
+
+        A new `epoch` follows an interrupt in the driver, which then expects one reply from every worker.
         """
-        starts, plan, orders, hurry, patience = pickle.loads(message)
-        backend = self._backend
+        epoch, starts, plan, orders, every, patience = pickle.loads(request)
+        if self._backend is None:
+            self._open()
+        backend, running, replies = self._backend, self._running, {}
+        if epoch != self._epoch:
+            self._epoch, owing = epoch, backend.owing()
+            running.update(dict.fromkeys(self._started, False))
+            replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, DONE)
         if plan is not None:
-            self._board = backend.open_board(plan)
-        for worker, factories in starts.items():
-            backend.start(worker, factories)
-        for worker, fields, actions in orders:
-            order = self._running[worker] = Order(*fields)
-            if self._board and (rows := action_rows(self._board, backend.spans[worker], order)) is not None:
-                rows[...] = np.ndarray(rows.shape, rows.dtype, actions)
-            backend.send({worker: order})
-        replies: list[Any] = []
+            board = backend.open_board(pickle.loads(plan))
+            self._wires = [Wire(board, span) for span in backend.spans]
+        for worker in starts:
+            backend.start(worker)
+            self._started.add(worker)
+        for worker, message, observes, cells in orders:
+            if cells:
+                self._wires[worker].unpack_order(cells)
+            running[worker] = observes
+            backend.send({worker: Order(message)})
         deadline = monotonic() + patience
-        while self._running and not (hurry and replies):
-            for reply in backend.wait(max(0.0, deadline - monotonic())):
-                replies.append(self._pack(*reply))
-                hurry = hurry or reply[1] & KIND_MASK != DONE
+        while len(replies) < len(running) and (every or not replies):
+            for worker, reply in backend.wait(every, min(SLICE, patience)).items():
+                replies[worker] = reply
+                every = every and not (reply.loss or reply.flags & FAILED)
             if monotonic() > deadline:
                 break
+        frames: list[Any] = []
+        packed = []
+        for worker, (flags, message, loss, was_closing, _) in replies.items():
+            has_results = running.pop(worker) and not (loss or flags & FAILED)
+            results = self._wires[worker].pack_results(frames) if has_results else None
+            packed.append((worker, flags, message and bytes(message), loss, was_closing, results))
         inspected = None
         if starts or monotonic() > self._next_inspection:
-            self._next_inspection = monotonic() + _INSPECT_SECONDS
+            self._next_inspection = monotonic() + SLICE
             inspected = [backend.inspect(worker) for worker in range(len(backend.spans))]
-        return pickle.dumps((replies, inspected), pickle.HIGHEST_PROTOCOL)
+        return [pickle.dumps((epoch, packed, inspected), pickle.HIGHEST_PROTOCOL), *frames]
 
-    def _pack(self, worker: int, word: int, message: Any) -> tuple[int, int, Any, bytes | None]:
-        order, span, board = self._running.pop(worker), self._backend.spans[worker], self._board
-        if message is not None and word & KIND_MASK != LOST:
-            message = bytes(message)
-        if word & KIND_MASK != DONE or not order.observes or board is None:
-            return worker, word, message, None
-        seconds = board.seconds[board.rows(span)]
-        rows = b"".join([seconds.data, *[array.data for array in result_rows(board, span, order)]])
-        seconds[...] = 0  # The caller keeps the sums, which then outlive this actor.
-        return worker, word, message, rows
+    def call(self, request: bytes) -> list[bytes]:
+        """`exchange` as a Ray call."""
+        return list(map(bytes, self.exchange(request)))
+
+    def listen(self, ports: Sequence[int] | None) -> direct.Invitation | str:
+        """Returns the reason, if it cannot."""
+        if uses_tls():
+            return "Ray's TLS is on"
+        try:
+            self._listener = direct.Listener(ray.util.get_node_ip_address(), ports)
+        except OSError as error:
+            return str(error)
+        return self._listener.invitation
+
+    def serve(self) -> None:
+        self._listener.serve(self.exchange)
 
     def close(self, grace: float) -> None:
-        self._backend.close(grace)
+        if self._backend:
+            self._backend.close(grace)

@@ -1,24 +1,27 @@
-"""Room for actors: one bundle each in a placement group, which Ray moves when a node is lost."""
+"""Room for actors: bundles of the enclosing placement group, or of a new one that Ray moves with a lost node."""
 
 import contextlib
-from collections.abc import Sequence
+import time
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any
 
 import ray
-from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util import (
+    get_current_placement_group,
+    placement_group,
+    placement_group_table,
+    remove_placement_group,
+)
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vecrt.cluster.connection import connect
-from vecrt.vector.options import check_count
+from vecrt.supervisor.options import check_count
 from vecrt.worker.errors import WorkerError
 
-FALSE_STARTS = 5  # Replacements in a row that may fail to start, before one counts as a restart.
-MISSING_MODULE = (
-    "Install the module on every node, or send it along with "
-    "runtime_env={'working_dir': ...}, {'py_modules': [...]} or {'pip': [...]}."
-)
+_LAG_SECONDS = 1.0  # Ray's count of what is free follows a change within this.
+_START_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,23 @@ class Needs:
     def cores(self) -> int:
         return max(1, int(self.cpus_per_actor))
 
+    def fitting(self, amounts: dict[str, float], suffix: str = "") -> int:
+        return min(int(amounts.get(name + suffix, 0) / amount + 1e-9) for name, amount in self.bundle.items())
+
+
+def bundles(
+    num_actors: int,
+    *,
+    cpus_per_actor: float = 1,
+    gpus_per_actor: float = 0,
+    resources: dict[str, float] | None = None,
+    driver: dict[str, float] | None = None,
+) -> list[dict[str, float]]:
+    """What a Ray Tune trial must reserve: a bundle for its own code, one CPU by default, and one for each actor."""
+    check_count("num_actors", num_actors, 1, optional=False)
+    needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources)
+    return [{"CPU": 1} if driver is None else driver, *[needs.bundle for _ in range(num_actors)]]
+
 
 class Placement:
     """Reserves room for `count` actors, at most `most`."""
@@ -54,93 +74,139 @@ class Placement:
     def __init__(self, needs: Needs, most: int) -> None:
         connect()
         self._needs, self._job = needs, _job()
-        self.count = min(most, needs.num_actors or max(1, self._fitting()))
-        self._group = placement_group([needs.bundle] * self.count, strategy="SPREAD")
+        self._deadline = time.monotonic() + needs.placement_timeout
         self._homeless_since: float | None = None
+        self._group: Any = get_current_placement_group()
+        self._is_own = self._group is None
+        wanted = needs.num_actors and min(most, needs.num_actors)
         try:
-            if not self._group.wait(needs.placement_timeout):
-                raise RuntimeError(self._no_room(f"{self.count} actors"))
+            self._places = self._reserve(wanted, most) if self._is_own else self._borrow(wanted, most)
         except BaseException:
             self.release()
             raise
+        self.count = len(self._places)
+
+    def _reserve(self, wanted: int | None, most: int) -> list[int]:
+        count = wanted or self._choose_count(most)
+        self._make_group(count)
+        return list(range(count))
+
+    def _make_group(self, count: int) -> None:
+        self._group = placement_group([self._needs.bundle] * count, strategy="SPREAD")
+        if not self._group.wait(max(_LAG_SECONDS, self._deadline - time.monotonic())):
+            raise RuntimeError(self._no_room(f"{count} actors"))
+
+    def _choose_count(self, most: int) -> int:
+        def capacity() -> int:
+            return min(
+                most, sum(self._needs.fitting(node["Resources"]) for node in ray.nodes() if node["Alive"])
+            )
+
+        def free() -> int:
+            return min(capacity(), self._needs.fitting(ray.available_resources()))
+
+        had_to_wait = not capacity()
+        if had_to_wait:  # A pending group makes an autoscaler add nodes. They tend to come together.
+            self._make_group(1)
+            self.release()
+            _wait(lambda: capacity() == most, min(self._deadline, time.monotonic() + 3 * _LAG_SECONDS))
+        is_settled = _wait(lambda: capacity() == most or not _is_scaling_up(), self._deadline)
+        _wait(lambda: free() == capacity(), time.monotonic() + _LAG_SECONDS)
+        count = free()
+        if 0 < count < most and (count < capacity() or had_to_wait or not is_settled):
+            why = "other work holds the rest" if count < capacity() else "it may still be scaling up"
+            warnings.warn(
+                f"vecrt takes {count} actor{'s' * (count > 1)}, which is all that the cluster has free; {why}. "
+                "Pass num_actors to wait for a number of your choice.",
+                stacklevel=2,
+            )
+        return max(1, count)
+
+    def _borrow(self, wanted: int | None, most: int) -> list[int]:
+        """A bundle for each actor, among those of the enclosing group that have room."""
+
+        def free() -> list[int]:
+            amounts, indices = ray.available_resources(), range(self._group.bundle_count)
+            rooms = [
+                self._needs.fitting(amounts, f"_group_{index}_{self._group.id.hex()}") for index in indices
+            ]
+            # The last bundles first, since the first is usually the caller's own.
+            return [index for turn in range(max(rooms)) for index in reversed(indices) if rooms[index] > turn]
+
+        time.sleep(_LAG_SECONDS / 2)
+        if not _wait(lambda: len(free()) >= (wanted or 1), self._deadline):
+            raise RuntimeError(
+                f"the enclosing placement group has no room for {wanted or 1} more actors of {self._needs.bundle}: "
+                f"its bundles are {self._group.bundle_specs}. Reserve vecrt.cluster.bundles(n), where n counts the "
+                "actors of all vector envs in it, and give each its num_actors"
+            )
+        return free()[: wanted or most]
 
     @property
     def connected(self) -> bool:
         """Ask before calling Ray, which would start a cluster of its own if it has been shut down."""
         return ray.is_initialized() and self._job == _job()
 
-    def _fitting(self) -> int:
-        """By what the nodes have. Ray's count of what is free lags behind a group that was just removed."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        bundle = self._needs.bundle.items()
-        return sum(min(int(node.get(name, 0) / amount) for name, amount in bundle) for node in nodes)
-
     def _no_room(self, what: str) -> str:
         needs, available = self._needs, ray.available_resources()
         free = {name: available.get(name, 0) for name in needs.bundle}
         return (
             f"after {needs.placement_timeout} s the cluster has no room for {what} of {needs.bundle}; "
-            f"free in all: {free}. Add nodes, lower "
-            "num_actors or the resources per actor, or raise placement_timeout if the cluster grows by itself"
+            f"free in all: {free}. Add nodes, lower num_actors or the resources per actor, or raise "
+            "placement_timeout if the cluster grows by itself. A vector env takes all that is free by default: "
+            "to leave room for a second one, give the first a smaller num_actors"
         )
 
     def launch(self, actor_class: Any, index: int, *args: Any) -> Any:
-        """Start an actor in bundle `index`, as soon as that has a node."""
+        """Start actor number `index`, as soon as its bundle has a node."""
         needs = self._needs
         return actor_class.options(
             num_cpus=needs.cpus_per_actor,
             num_gpus=needs.gpus_per_actor,
             resources=needs.resources,
             runtime_env=needs.runtime_env,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[index]),
         ).remote(*args)
 
     def check_room(self) -> None:
-        """Call this while waiting for a new actor. It raises once a bundle has had no node for too long."""
-        if placement_group_table(self._group)["state"] == "CREATED":
+        """Call this while waiting for a new actor. It raises once that has had no place for too long."""
+        is_placed = placement_group_table(self._group)["state"] == "CREATED"
+        # In a group that is not ours, something else may have taken the bundle.
+        patience = self._needs.placement_timeout + _START_SECONDS * is_placed
+        if is_placed and self._is_own:
             self._homeless_since = None
         elif self._homeless_since is None:
-            self._homeless_since = monotonic()
-        elif monotonic() - self._homeless_since > self._needs.placement_timeout:
+            self._homeless_since = time.monotonic()
+        elif time.monotonic() - self._homeless_since > patience:
             raise WorkerError(self._no_room("the replacement of a lost actor"))
 
     def found_room(self) -> None:
         self._homeless_since = None
 
-    def release(self, actors: Sequence[Any] = (), grace: float = 0) -> None:
-        """Give `actors` `grace` seconds to close. Then free the room, which ends every actor in it."""
-        if not self.connected:
-            return
-        with contextlib.suppress(ray.exceptions.RayError):
-            try:
-                if actors and grace:
-                    ray.wait(
-                        [actor.close.remote(grace) for actor in actors],
-                        num_returns=len(actors),
-                        timeout=grace,
-                    )
-            finally:
+    def release(self) -> None:
+        if self._is_own and self._group is not None and self.connected:
+            with contextlib.suppress(ray.exceptions.RayError):
                 remove_placement_group(self._group)
+            self._group = None
+
+
+def _wait(holds: Callable[[], bool], deadline: float) -> bool:
+    while not holds():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _is_scaling_up() -> bool:
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    with contextlib.suppress(Exception):  # Ray Client cannot ask.
+        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
+        return bool(status.pending_nodes or status.pending_launches)
+    return False
 
 
 def _job() -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
-
-
-def never_ran(birth: Any) -> bool:
-    """Whether a lost actor failed its first call, `__ray_ready__`, and so never got to any env.
-
-    Ray puts a replacement on a dead node until it notices the death. That is not one more failure.
-    """
-    try:
-        ray.get(birth, timeout=1)
-    except ray.exceptions.RayError:
-        return True
-    return False
-
-
-def explain_loss(what: str, error: BaseException) -> WorkerError:
-    cause = " ".join(line.strip() for line in str(error).splitlines() if not line.startswith("\t"))
-    advice = f"\n{MISSING_MODULE}" if "No module named" in cause else ""
-    return WorkerError(f"{what} was lost: {cause}{advice}")

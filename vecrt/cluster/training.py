@@ -19,7 +19,7 @@ from vecrt.learning.parameters import PPOParameters
 from vecrt.learning.ppo import PPO
 from vecrt.learning.settings import make_agent
 from vecrt.learning.trainers import Job, Update
-from vecrt.vector.options import check_count
+from vecrt.supervisor.options import check_count
 from vecrt.worker.factories import Factory
 
 

@@ -7,12 +7,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vecrt.batching.rollouts import Rollout
 from vecrt.learning.architecture import Architecture, DQNTargets, Losses, PPOTargets, SpacesDefinition
 from vecrt.learning.contract import check_architecture
 from vecrt.learning.dqn import DQN
 from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
 from vecrt.learning.ppo import PPO
-from vecrt.learning.rollouts import Collector, Rollout
+from vecrt.learning.rollouts import Collector
 
 if TYPE_CHECKING:
     from vecrt.learning.evaluation import evaluate, load_agent

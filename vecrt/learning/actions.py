@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecrt.batching.masks import read_masks
+
 Outputs = dict[str, np.ndarray]
 
 ILLEGAL = -1e8  # The score of an illegal action. It is finite, so that no NaN arises.
@@ -86,32 +88,6 @@ def distribution_for(space: spaces.Space[Any]) -> Categorical | Gaussian:
     if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
         return Gaussian(space)
     raise TypeError(f"the learners take Discrete, MultiDiscrete and float Box actions, got {space}")
-
-
-def read_masks(infos: dict[str, Any], key: str, masks: np.ndarray) -> np.ndarray:
-    """Return `masks` with the rows of the envs whose info has `key`. A short mask is padded with false."""
-    masks = masks.copy()
-    if key not in infos:
-        return masks
-    values, envs = infos[key], infos[f"_{key}"].nonzero()[0]
-    if values.dtype != object and values.shape == masks.shape and _is_binary(values):
-        masks[envs] = values[envs]
-        return masks
-    for env in envs:
-        mask = np.hstack(values[env]) if isinstance(values[env], tuple) else np.asarray(values[env])
-        if mask.ndim != 1 or len(mask) > masks.shape[1] or not _is_binary(mask):
-            raise ValueError(
-                f"info[{key!r}] of env {env}: expected a mask of up to {masks.shape[1]} actions, "
-                f"each 0 or 1, got {values[env]!r:.80}"
-            )
-        masks[env] = False
-        masks[env, : len(mask)] = mask
-    return masks
-
-
-def _is_binary(mask: np.ndarray) -> bool:
-    """A list of the legal actions would otherwise pass for a mask."""
-    return mask.dtype == np.bool_ or (mask.dtype.kind in "iuf" and bool(((mask == 0) | (mask == 1)).all()))
 
 
 def first_masks(infos: dict[str, Any], key: str, space: spaces.Space[Any], n: int) -> np.ndarray:

@@ -13,8 +13,8 @@ from vecrt.learning.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.run_folder import RunFolder
 from vecrt.learning.settings import Parts, make_agent
+from vecrt.supervisor.options import check_count
 from vecrt.vector.lockstep import AsyncVectorEnv
-from vecrt.vector.options import check_count
 from vecrt.vector.registry import Wrapper
 from vecrt.worker.factories import Factory
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecrt.batching.concatenation import join, take
+from vecrt.batching.rollouts import Rollout
 from vecrt.learning.agent import Agent, Experience
 from vecrt.learning.architecture import Losses, PPOTargets
 from vecrt.learning.normalization import CLIP, Moments
 from vecrt.learning.parameters import PPOParameters
-from vecrt.learning.rollouts import Rollout
 
 
 class Samples(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from vecrt.batching.concatenation import join, take
 from vecrt.batching.layout import Layout
-from vecrt.learning.rollouts import Rollout
+from vecrt.batching.rollouts import Rollout
 
 _CHUNKS = 16  # A full buffer drops its oldest chunk, which is at most this fraction of it.
 

@@ -15,7 +15,7 @@ from vecrt.learning.architecture import Architecture, ArchitectureFactory, Space
 from vecrt.learning.dqn import DQN
 from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
 from vecrt.learning.ppo import PPO
-from vecrt.vector.options import check_count
+from vecrt.supervisor.options import check_count
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory
 

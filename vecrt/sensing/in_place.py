@@ -12,7 +12,6 @@ from vecrt.batching.layout import Layout
 class InPlaceEnv(gymnasium.Env[Any, Any]):
     """An env that draws its observation into `observation_buffer()` and returns that."""
 
-    # The runtime sets this for the length of one step or reset.
     _vecrt_target: Any = None
     _vecrt_layout: Layout | None = None
 
@@ -31,6 +30,11 @@ class InPlaceEnv(gymnasium.Env[Any, Any]):
         if layout is None or layout.space is not self.observation_space:
             layout = self._vecrt_layout = Layout(self.observation_space)
         return blank(layout, [np.empty(leaf.shape, leaf.dtype) for leaf in layout.fixed])
+
+
+def aim(env: InPlaceEnv, target: Any) -> None:
+    """Have `env` draw into `target`, for the length of one step or reset. None ends that."""
+    env._vecrt_target = target
 
 
 def blank(layout: Layout, arrays: list[np.ndarray]) -> Any:

@@ -9,11 +9,17 @@ from typing import Any
 import numpy as np
 
 from vecrt.batching.adapter import WriteAdapter
-from vecrt.batching.codegen import define
 from vecrt.sensing.observable import VECTORS, Member
 from vecrt.sensing.sensors import Sensor
 
 Reader = Callable[[Any, np.ndarray, int], None]
+
+
+def _define(name: str, arguments: str, lines: Sequence[str], names: dict[str, Any]) -> Callable[..., Any]:
+    """Compile a function. Keys and other values from the user go in `names`, never in the source."""
+    source = f"def {name}({arguments}):\n" + "".join(f"    {line}\n" for line in lines or ["pass"])
+    exec(compile(source, f"<vecrt {name}>", "exec"), names)
+    return names.pop(name)
 
 
 @functools.lru_cache(1024)
@@ -38,7 +44,7 @@ def make_reader(members: tuple[Member, ...]) -> Reader:
         arguments.append(parts if issubclass(member.kind, (enum.Enum, *VECTORS)) else value)
     lines.append(f"pack(array, offset, {', '.join(arguments)})")
     body = ["try:", *(f"    {line}" for line in lines), "except Exception:", "    explain(env)", "    raise"]
-    return define("read", "env, array, offset", body, names)
+    return _define("read", "env, array, offset", body, names)
 
 
 def _explain(members: Sequence[Member], env: Any) -> None:

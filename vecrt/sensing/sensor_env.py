@@ -35,8 +35,15 @@ class SensorEnv(InPlaceEnv):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._vecrt_declarations = Declarations(cls, _defining_scope())
-        if not hasattr(cls.step, "_vecrt_advances"):
+        owner = next(base for base in cls.__mro__ if "step" in vars(base))
+        if owner is cls and not hasattr(cls.step, "_vecrt_advances"):
             cls.step = _advancing(cls.step)  # type: ignore[method-assign]
+        elif owner not in SensorEnv.__mro__ and not hasattr(cls.step, "_vecrt_advances"):
+            # A mixin's. It is looked up at each call, since a subclass may put other bases before it.
+            def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+                return super(cls, self).step(*args, **kwargs)
+
+            cls.step = _advancing(step)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _refuse(cls, cls.observable_errors())

@@ -1,9 +1,12 @@
-"""What the fleet needs from a place where workers run."""
+"""What the supervisor needs from a place where workers run."""
 
-from typing import Any, Protocol
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
+from vecrt.supervisor.options import Options
 from vecrt.worker.board import Board, Plan
-from vecrt.worker.factories import Factories
+from vecrt.worker.factories import Factories, Factory
 from vecrt.worker.protocol import Order, Reply
 
 
@@ -11,33 +14,55 @@ class Backend(Protocol):
     """Workers are numbered as `spans`, their ranges of envs. Each has at most one order at a time."""
 
     spans: list[range]
+    is_remote: bool  # Then a worker may have to be replaced with no budget, as when its node is drained.
+    file: Any  # The shared file of the board, if it has one.
     scale_option: str  # The argument that gives more workers, for advice to the user.
 
-    def start(self, worker: int, factories: Factories) -> None:
+    def start(self, worker: int) -> None:
         """Start a worker that has no envs yet, in place of the earlier one if there is any."""
+
+    def retry_clean(self, worker: int, error: BaseException) -> bool:
+        """Whether a worker that failed to get going might do better if it were started again."""
 
     def open_board(self, plan: Plan) -> Board:
         """Return the caller's board, on which each worker's results are when its reply is."""
 
-    def send(self, orders: dict[int, Order]) -> None: ...
+    def send(self, orders: dict[int, Order]) -> None:
+        """A worker that is gone answers each order with its loss."""
 
-    def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> Reply | None:
-        """A short cut for the usual step, which a backend may leave to `wait` in part or whole.
+    def wait(self, every: bool, timeout: float) -> dict[int, Reply]:
+        """Return the replies that are there, after waiting for one or `every` one. It may return early."""
 
-        It moves workers that simply finish from `pending` to `replies`. Any other reply ends it, and is
-        returned.
-        """
-
-    def wait(self, timeout: float | None) -> list[Reply]:
-        """Return the replies that are there, after waiting up to `timeout` seconds. It may return early."""
+    def owing(self) -> list[int]:
+        """Make good what an interrupt left half done, and return the workers whose replies are still to come."""
 
     def inspect(self, worker: int) -> tuple[int, int]:
-        """The worker's process id and resident bytes."""
+        """The worker's process id, and the memory that it has gained."""
 
     def processes(self) -> list[Any]: ...
 
     def close(self, grace: float) -> None:
         """Give the envs `grace` seconds to close, then end everything."""
+
+
+class Share(NamedTuple):
+    """The envs of one worker, and its environment variables."""
+
+    span: range
+    factories: Factories
+    variables: dict[str, str]
+
+
+def shares_of(factories: Sequence[Factory], spans: Sequence[range], options: Options) -> list[Share]:
+    init = options.worker_init
+    return [
+        Share(
+            span,
+            Factories(factories[span.start : span.stop], init and functools.partial(init, worker)),
+            options.variables(worker),
+        )
+        for worker, span in enumerate(spans)
+    ]
 
 
 def divide(envs: range, parts: int) -> list[range]:

@@ -1,197 +1,181 @@
 """Workers on this machine: processes on shared memory, and at most one in the caller itself."""
 
-import functools
-import mmap
 import os
+import threading
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
 import psutil
 
-from vecrt.supervisor import process
-from vecrt.supervisor import starting as launch
-from vecrt.supervisor.process import WorkerProcess
-from vecrt.system import linux as system
-from vecrt.system.descriptors import Descriptor
-from vecrt.system.signals import FileBell, SemaphoreBell, Waiter
+from vecrt.supervisor import clock
+from vecrt.supervisor.backend import Share, divide, shares_of
+from vecrt.supervisor.options import Options
+from vecrt.supervisor.process import WorkerProcess, join_all
+from vecrt.supervisor.starting import Starter
+from vecrt.system import native
+from vecrt.system.mailbox import Mailbox
+from vecrt.system.signals import Signals
 from vecrt.worker.board import Board, Plan
-from vecrt.worker.factories import Factories
+from vecrt.worker.factories import Factory
+from vecrt.worker.life import Post
+from vecrt.worker.origin import Origin
 from vecrt.worker.progress import Progress
-from vecrt.worker.protocol import DONE, KIND_MASK, LOST, SIZE_SHIFT, WORD_MASK, Order, Reply
+from vecrt.worker.protocol import DONE, SIZE_SHIFT, Order, Reply
 from vecrt.worker.server import Server
 
-_CHECK_SECONDS = 0.05
-_GATHER_SECONDS = 0.005  # For each worker. No worker is checked meanwhile.
+_DESCRIPTORS = 8  # The most that one worker needs in the caller.
 _RETIRE_SECONDS = 3.0
 
 
+def count_workers(envs: int, options: Options) -> int:
+    wanted = options.num_workers
+    return max(
+        1,
+        min(envs, min(native.usable_cores(), options.max_concurrency or envs) if wanted is None else wanted),
+    )
+
+
+def local_backend(factories: Sequence[Factory], options: Options) -> "LocalBackend":
+    spans = divide(range(len(factories)), count_workers(len(factories), options))
+    return LocalBackend(shares_of(factories, spans, options), options, native.usable_cores())
+
+
 class LocalBackend:
-    """A `Backend`. With `inline`, the last worker runs in the caller, during `wait`.
+    """A `Backend`. If the caller steps, the last worker runs in the caller, during `wait`."""
 
-    Unless the caller wants replies `first_ready`, it waits for the workers in turn, which is faster.
-    """
+    scale_option, is_remote = "num_workers", False
 
-    scale_option = "num_workers"
-
-    def __init__(
-        self,
-        spans: list[range],
-        inline: bool,
-        first_ready: bool,
-        context: str | None = None,
-        daemon: bool = True,
-        step_timeout: float | None = None,
-        cores: int | None = None,
-    ) -> None:
-        system.allow_descriptors(process.DESCRIPTORS * len(spans))
-        self.spans = spans
-        self.file = Descriptor(system.anonymous_file())
-        self._envs = range(spans[0].start, spans[-1].stop)
-        self._context = context
-        self._daemon = daemon
-        self._step_timeout = step_timeout
-        self._threads = max(1, (cores or system.usable_cores()) // len(spans))
-        self._workers: dict[int, WorkerProcess] = {}
-        self._by_bell: dict[int, tuple[int, FileBell]] = {}
-        self._waiter = Waiter() if first_ready or not system.is_linux() else None
-        self._next_check = 0.0
-        self._inline = len(spans) - 1 if inline else None
-        self._server: Server | None = None
-        self._inline_order: Order | None = None
+    def __init__(self, shares: Sequence[Share], options: Options, cores: int) -> None:
+        native.allow_descriptors(_DESCRIPTORS * len(shares))
+        self.spans = [share.span for share in shares]
+        self.file = native.shared_file()
         self._board: Board | None = None
-        allowed = sorted(system.affinity() or ())
-        self._homes = allowed if len(spans) == len(allowed) and not inline else []
-        self._residents = {core: worker for worker, core in enumerate(self._homes)}
+        self._inline = len(shares) - 1 if options.steps_in_caller else -1
+        self._inline_share = shares[-1]
+        self._inline_order: Order | None = None
+        self._server: Server | None = None
+        remote = shares[:-1] if options.steps_in_caller else shares
+        self._signals = Signals(len(remote))
+        allowed = sorted(native.affinity() or ())
+        homes = allowed if len(remote) == len(allowed) == len(shares) else [-1] * len(remote)
+        origin, threads = Origin.capture(), max(1, cores // len(shares))
+        self._posts = [
+            Post(
+                *(worker, span, factories, origin, variables, threads, home, options.step_timeout),
+                *(self._signals, self.file, Mailbox(), native.shared_file()),
+            )
+            for worker, ((span, factories, variables), home) in enumerate(zip(remote, homes))
+        ]
+        context = options.context if remote else native.START_METHODS[0]
+        self._starter = Starter(self._posts, context, options.daemon, options.replaces)
+        self._workers: dict[int, WorkerProcess] = {}
+        self._clock, self._next_check = clock.RunningClock(), 0.0
+        self._lock = threading.RLock()  # Another thread may close.
 
-    def start(self, worker: int, factories: Factories) -> None:
-        span = self.spans[worker]
+    def start(self, worker: int) -> None:
         if worker == self._inline:
             if self._server is not None:
                 self._server.close()
-            self._server = Server(span, factories, self.open_board, Progress())
+            self._inline_order = None
+            self._server = Server(
+                self.spans[worker], self._inline_share.factories.load, self.open_board, Progress()
+            )
             return
-        if worker in self._workers:
-            self._workers[worker].ask_to_close()
-            process.join_all([self._workers[worker]], _RETIRE_SECONDS)
-            self._remove(worker)
-        method = self._context or launch.default_start_method()
-        start = functools.partial(
-            launch.launch,
-            method,
-            span,
-            self._envs,
-            factories,
-            threads=self._threads,
-            home=self._homes[worker] if self._homes else None,
-            daemon=self._daemon,
-        )
-        bell = FileBell() if self._waiter else SemaphoreBell()
-        self._workers[worker] = WorkerProcess(span, self.file, bell, start)
-        if self._waiter and isinstance(bell, FileBell):
-            self._by_bell[bell.fileno()] = worker, bell
-            self._waiter.add(bell)
+        with self._lock:
+            if old := self._workers.get(worker):
+                old.ask_to_close()
+                join_all([old], _RETIRE_SECONDS)
+                old.kill()
+            self._workers[worker] = WorkerProcess(
+                self._posts[worker]
+            )  # First, so that it is never forgotten.
+            self._workers[worker].start(self._starter.start)
 
-    def _remove(self, worker: int) -> None:
-        handle = self._workers.pop(worker)
-        if self._waiter and isinstance(handle.replies, FileBell):
-            del self._by_bell[handle.replies.fileno()]
-            self._waiter.remove(handle.replies)
-        handle.kill()
+    def retry_clean(self, worker: int, error: BaseException) -> bool:
+        return worker != self._inline and self._starter.retry_clean(worker, error)
 
     def open_board(self, plan: Plan) -> Board:
         if self._board is None:
-            board = Board(plan, self._envs)
-            system.resize_file(self.file.fd, board.nbytes)
-            self._board = board.attach(mmap.mmap(self.file.fd, 0))
+            board = Board(plan)
+            native.grow_file(self.file, board.nbytes)
+            self._board = board.attach(native.map_file(self.file, board.nbytes))
         return self._board
 
     def send(self, orders: dict[int, Order]) -> None:
-        # The worker on the caller's core goes last: once woken, it may take the core for its whole step.
-        last = self._residents.get(system.current_core()) if self._residents else None
+        usual = []
         for worker, order in orders.items():
             if worker == self._inline:
                 self._inline_order = order
-            elif worker != last:
-                self._workers[worker].send(order)
-        if last in orders:
-            self._workers[last].send(orders[last])
+            elif order.message:
+                self._signals.ring([worker], self._posts[worker].mailbox.write([order.message]))
+            else:
+                usual.append(worker)
+        self._signals.ring(usual, 0)
 
-    def gather(self, pending: dict[int, Order], replies: dict[int, Any]) -> Reply | None:
+    def wait(self, every: bool, timeout: float) -> dict[int, Reply]:
+        replies = {}
         if self._inline_order is not None:
-            worker, word, message = reply = self._run_inline(self._inline_order)
-            if word != DONE:
-                return reply
-            del pending[worker]
-            replies[worker] = message
-        for worker, handle in self._workers.items():
-            if handle.busy:
-                word = handle.replies.take(_GATHER_SECONDS)
-                if word & WORD_MASK != DONE:
-                    return handle.receive(worker, word) if word else None
-                handle.busy = False
-                del pending[worker]
-                replies[worker] = None if word == DONE else handle.mailbox.read(word >> SIZE_SHIFT)
-        return None
-
-    def wait(self, timeout: float | None) -> list[Reply]:
-        if self._inline_order is not None:
-            return [self._run_inline(self._inline_order)]
-        patience = _CHECK_SECONDS if timeout is None else min(timeout, _CHECK_SECONDS)
-        replies = []
-        if self._waiter:
-            for fd, _ in self._waiter.wait(patience):
-                worker, bell = self._by_bell[fd]
-                replies.append(self._workers[worker].receive(worker, bell.read()))
-        else:
-            deadline = monotonic() + patience
-            for worker, handle in self._workers.items():
-                if handle.busy:
-                    if word := handle.replies.take(patience):
-                        replies.append(handle.receive(worker, word))
-                    patience = max(0.0, deadline - monotonic()) if word & KIND_MASK == DONE else 0.0
+            assert self._server is not None
+            order, self._inline_order = self._inline_order, None
+            flags, parts = self._server.handle(order.message)
+            replies[self._inline] = Reply(flags, b"".join(parts) or None)
+            timeout = timeout if every and not flags else 0
+        for worker, word in self._signals.collect(every, timeout).items():
+            replies[worker] = self._reply(worker, word) if word else DONE
         if monotonic() > self._next_check:
-            replies += self._check()
+            replies |= self._find_losses()
         return replies
 
-    def _run_inline(self, order: Order) -> Reply:
-        assert self._server is not None and self._inline is not None
+    def _reply(self, worker: int, word: int) -> Reply:
+        size = word >> SIZE_SHIFT
+        return Reply(word - (size << SIZE_SHIFT), self._posts[worker].mailbox.read(size) if size else None)
+
+    def _find_losses(self) -> dict[int, Reply]:
+        """Of busy workers. An idle one that died is found by its next order."""
+        losses, now = {}, self._clock()
+        with self._lock:
+            for worker, handle in self._workers.items():
+                if self._signals.is_busy(worker) and (
+                    loss := handle.diagnose(now, self._starter.may_deadlock)
+                ):
+                    self._signals.forget(worker)
+                    losses[worker] = loss
+        self._next_check = monotonic() + clock.SLICE
+        return losses
+
+    def owing(self) -> list[int]:
         self._inline_order = None
-        word, parts = self._server.handle(order.word, b"".join(order.parts))
-        return self._inline, word, b"".join(parts) or None
-
-    def _check(self) -> list[Reply]:
-        """Find busy workers that are dead or hung. An idle one that died is found by its next order."""
-        replies: list[Reply] = []
-        for worker, handle in list(self._workers.items()):
-            if not handle.busy:
-                continue
-            if word := handle.replies.take(0):
-                replies.append(handle.receive(worker, word))
-            elif (error := handle.diagnose(self._step_timeout)) is not None:
-                self._remove(worker)
-                replies.append((worker, LOST, error))
-        self._next_check = monotonic() + _CHECK_SECONDS
-        return replies
+        self._signals.ring_again()
+        return self._signals.owing()
 
     def inspect(self, worker: int) -> tuple[int, int]:
         if worker == self._inline:
             return os.getpid(), psutil.Process().memory_info().rss
         handle = self._workers.get(worker)
-        return (handle.process.pid, handle.memory()) if handle else (0, 0)
+        return (handle.process.pid, handle.memory()) if handle and handle.process else (0, 0)
 
     def processes(self) -> list[Any]:
-        return [self._workers[worker].process for worker in sorted(self._workers)]
+        return [handle.process for _, handle in sorted(self._workers.items()) if handle.process]
 
     def close(self, grace: float) -> None:
-        try:
-            if grace:
-                for handle in self._workers.values():
+        with self._lock:
+            workers, self._workers = self._workers.values(), {}
+            posts, self._posts = self._posts, []
+            try:
+                for handle in workers if grace else ():
                     handle.ask_to_close()
-            if self._server is not None:
-                self._server.close()
-            process.join_all(self._workers.values(), grace)
-        finally:
-            for worker in list(self._workers):
-                self._remove(worker)
-            self._server = self._board = None
-            self.file.close()
+                if self._server is not None:
+                    self._server.close()
+                join_all(workers, grace)
+            finally:
+                for handle in workers:
+                    handle.kill()
+                self._starter.close()
+                for resource in (
+                    self._signals,
+                    self.file,
+                    *[each for x in posts for each in (x.mailbox, x.log)],
+                ):
+                    resource.close()
+                self._server = self._board = None

@@ -2,140 +2,144 @@
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
 
-from vecrt.system import linux as system
-from vecrt.system.descriptors import Descriptor
-from vecrt.system.mailbox import Mailbox
-from vecrt.system.signals import Bell, FileBell, SemaphoreBell
+from vecrt.supervisor.launching import Process, identify, is_running
+from vecrt.system import native
 from vecrt.worker import progress
-from vecrt.worker.errors import WaitTimeout, WorkerError, name_envs
-from vecrt.worker.life import STACK_SIGNAL, Channel, end_processes
-from vecrt.worker.protocol import CLOSE, SIZE_SHIFT, Order, Reply
+from vecrt.worker.errors import Deadlock, WaitTimeout, WorkerError, name_envs
+from vecrt.worker.life import Post, end_processes
+from vecrt.worker.protocol import Reply, request
 
-DESCRIPTORS = 10  # The most that one worker needs in the caller.
+CLOSE_SECONDS = 4.0
+_DEADLOCK_SECONDS = 2.0
 
 
 class WorkerProcess:
-    """Sends orders to a process, and explains its death or its silence."""
+    """Explains a process's death or its silence, and ends it."""
 
-    def __init__(
-        self, span: range, board: Descriptor, replies: Bell, start: Callable[[Channel], Any]
-    ) -> None:
-        self.span = span
-        self.orders = SemaphoreBell() if system.is_linux() else FileBell()
-        self.replies = replies
-        self.mailbox = Mailbox(Descriptor(system.anonymous_file()))
-        self._log = Descriptor(system.anonymous_file())
-        os.write(self._log.fd, bytes(progress.FORMAT.size))
-        far_end, self._lifeline = map(Descriptor, os.pipe())
-        self.process = start(Channel(self.orders, self.replies, self.mailbox.file, self._log, far_end, board))
-        far_end.close()
+    def __init__(self, post: Post) -> None:
+        self._post = post
+        self._tree = native.Tree()
+        self.process: Any = None
         self._identity: psutil.Process | None = None
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._identity = psutil.Process(self.process.pid)
-        self.busy = False
-        self._sent = 0
-        self._seen: tuple[Any, float] = (None, 0.0)
+        self._seen: tuple[Any, float] = None, 0.0
+        self._loss: Reply | None = None
+        native.grow_file(post.log, progress.SIZE)
+        self._log_start = os.lseek(post.log.fd, 0, os.SEEK_END)
+        page = native.map_file(post.log, progress.SIZE)
+        page[:] = 0
+        self._cells: Any = page.data.cast("q")
 
-    def send(self, order: Order) -> None:
-        self.busy = True
-        self._sent += 1
-        self.orders.ring(
-            order.word | self.mailbox.write(order.parts) << SIZE_SHIFT if order.parts else order.word
-        )
+    def start(self, start: Callable[[int, Any], Process]) -> None:
+        self._post.signals.forget(self._post.worker)
+        self.process = start(self._post.worker, self._tree.lifeline)
+        self.process.on_terminate = self._allow_leaving
+        self._identity = identify(self.process.pid)
+        self._tree.started(self.process.pid)
 
-    def receive(self, worker: int, word: int) -> Reply:
-        """Return the reply whose `word` the bell has passed."""
-        self.busy = False
-        size = word >> SIZE_SHIFT
-        return worker, word, self.mailbox.read(size) if size else None
+    def _allow_leaving(self) -> None:
+        self._cells[progress.LEAVE] = 1
 
-    def diagnose(self, step_timeout: float | None) -> Exception | None:
-        """Return the error to report if the worker is dead, or has been in one env's call for too long."""
-        code = self.process.exitcode
-        phase, index = progress.FORMAT.unpack(os.pread(self._log.fd, progress.FORMAT.size, 0))
-        if code is not None:
-            # A worker leaves with 128 plus the signal's number when it is told to terminate.
-            number = signal.SIGTERM if code == 128 + signal.SIGTERM else -code
-            known = number in signal.Signals.__members__.values()
-            how = f"was killed by {signal.Signals(number).name}" if known else f"exited with code {code}"
-            return WorkerError(self._report(phase, index, how))
-        now = time.monotonic()
-        if self._seen[0] != (self._sent, phase, index):
-            self._seen = (self._sent, phase, index), now
-        if step_timeout is None or phase < progress.IDLE or now - self._seen[1] < step_timeout:
-            return None
-        self._dump_stack()
-        return WaitTimeout(self._report(phase, index, f"hung past step_timeout={step_timeout} s"))
+    @property
+    def is_gone(self) -> bool:
+        # A caller that ignores SIGCHLD never learns an exit code.
+        return self.process is None or self.process.exitcode is not None or not is_running(self._identity)
 
-    def _dump_stack(self) -> None:
-        self._signal(STACK_SIGNAL)
-        size = progress.FORMAT.size
-        for _ in range(25):
-            time.sleep(0.02)
-            size, before = os.fstat(self._log.fd).st_size, size
-            if size == before > progress.FORMAT.size:
-                return
+    def diagnose(self, now: float, may_deadlock: bool) -> Reply | None:
+        """Return the loss, if the worker is dead or has been in one env's call for too long."""
+        if self._loss is None and (error := self._fault(now, may_deadlock)):
+            self.kill()
+            journal = bytes(self._post.mailbox.read(self._cells[progress.JOURNAL]))
+            self._loss = Reply(0, journal, error, self._cells[progress.PHASE] == progress.CLOSE)
+        return self._loss
 
-    def _report(self, phase: int, index: int, how: str) -> str:
-        text = f"the worker of {name_envs(self.span)} (pid {self.process.pid}) {how}"
+    def _fault(self, now: float, may_deadlock: bool) -> Exception | None:
+        if self.is_gone:
+            join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
+            code = self.process.exitcode
+            return WorkerError(self._report("is gone" if code is None else native.describe_exit(code)))
+        place = self._post.signals.orders_sent(self._post.worker), self._cells[: progress.JOURNAL].tolist()
+        if self._seen[0] != place:
+            self._seen = place, now
+        waited, phase, limit = now - self._seen[1], self._cells[progress.PHASE], self._post.step_timeout
+        if limit is not None and phase > progress.IDLE and waited >= limit:
+            return WaitTimeout(self._report(f"hung past step_timeout={limit} s", ask=True))
+        if phase == progress.CLOSE and waited >= CLOSE_SECONDS:
+            return WaitTimeout(self._report(f"hung for {CLOSE_SECONDS} s", ask=True))
+        if may_deadlock and waited >= _DEADLOCK_SECONDS and native.is_deadlocked(self.process.pid):
+            advice = (
+                "A fork has none of the caller's other threads, and the locks that they held stay locked. "
+            )
+            advice += 'If that is the cause, pass context="forkserver".'
+            return Deadlock(f"{self._report('is deadlocked', ask=True)}\n{advice}")
+        return None
+
+    def _report(self, how: str, ask: bool = False) -> str:
+        span, phase = self._post.span, self._cells[progress.PHASE]
+        text = f"the worker of {name_envs(span)} (pid {self.process.pid}) {how}"
         if phase == progress.IDLE:
             text += f" {progress.NAMES[phase]}"
-        elif phase == progress.START:
+        elif phase in (progress.START, progress.POLICY):
             text += f" during {progress.NAMES[phase]}"
         else:
-            text += f" while env {self.span[index]} was in {progress.NAMES[phase]}"
-        stack = os.pread(self._log.fd, 1 << 16, progress.FORMAT.size).decode(errors="replace").strip()
-        return f"{text}\n{stack}" if stack else text
+            text += f" while env {span[self._cells[progress.INDEX]]} was in {progress.NAMES[phase]}"
+        log, size = self._post.log, self._log_start
+        if ask:
+            native.ask_for_stack(self.process.pid)
+            for _ in range(25):
+                time.sleep(0.02)
+                size, before = os.fstat(log.fd).st_size, size
+                if size == before > self._log_start:
+                    break
+        written = native.map_file(log, os.fstat(log.fd).st_size)[self._log_start :][: 1 << 16]
+        return f"{text}\n{written.tobytes().decode(errors='replace').strip()}".strip()
 
     def memory(self) -> int:
-        """Resident bytes, or 0 once the process is gone."""
+        """The resident bytes that it has gained since it started, or 0 once it is gone."""
         with contextlib.suppress(psutil.Error):
-            return self._identity.memory_info().rss if self._identity else 0
+            return (
+                max(0, self._identity.memory_info().rss - self._cells[progress.INHERITED])
+                if self._identity
+                else 0
+            )
         return 0
-
-    def _signal(self, number: int) -> None:
-        if self.process.exitcode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, number)
 
     def ask_to_close(self) -> None:
         """Have the worker close its envs and leave. A busy one is interrupted."""
-        if self.busy:
-            self._signal(signal.SIGTERM)
+        post = self._post
+        if self.process is None or self.process.exitcode is not None:
+            return
+        if post.signals.is_busy(post.worker):
+            self.process.terminate()
         else:
-            self.orders.ring(CLOSE)
+            post.signals.ring([post.worker], post.mailbox.write([request("leave").message]))
 
     def kill(self) -> None:
-        """End the worker and whatever its envs started, and release its descriptors."""
-        pid = self.process.pid
-        if self._identity is not None and self.process.exitcode is None:
+        """End the worker and whatever its envs started, and release its descriptors. It can be repeated."""
+        if self._identity is not None and not self.is_gone:
             with contextlib.suppress(psutil.Error):
                 end_processes([self._identity, *self._identity.children(recursive=True)])
-        # A group's id is not given out again while it has members, unless a new process has taken the pid.
-        if not psutil.pid_exists(pid) or (self._identity is not None and self._identity.is_running()):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)
-        join_all([self], 1.0)
-        for resource in (self.mailbox, self.orders, self.replies, self._log, self._lifeline):
-            resource.close()
-        if self.process.exitcode is not None:
-            # `Process.close` would also free the pipes, but then `is_alive` and `exitcode` raise.
-            self.process.join()
-            self.process._popen.close()
+        self._tree.end(self._identity)
+        if self.process is not None:
+            join_all([self], 1.0)
+            join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
+            self.process.release()
 
 
-def join_all(workers: Iterable[WorkerProcess], timeout: float) -> None:
+def join_all(
+    workers: Iterable[WorkerProcess],
+    timeout: float,
+    is_done: Callable[[Any], bool] = lambda each: each.is_gone,
+) -> None:
     """Wait for processes to end. `Process.join` waits on a pipe that an env's children may hold open."""
     deadline = time.monotonic() + timeout
     for worker in workers:
         pause = 0.0002
-        while worker.process.exitcode is None and time.monotonic() < deadline:
+        while not is_done(worker) and time.monotonic() < deadline:
             time.sleep(pause)
             pause = min(1.5 * pause, 0.02)

@@ -1,83 +1,106 @@
-"""Starting a worker process, without running the caller's script again."""
+"""Choosing how each worker starts, and starting it."""
 
 import contextlib
-import os
-import sys
+import functools
 import threading
-import types
-from collections.abc import Iterator
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
-import multiprocess
-import psutil
-import threadpoolctl
-
-from vecrt.system import descriptors
-from vecrt.system import linux as system
-from vecrt.system.descriptors import Descriptor
-from vecrt.worker import life as worker
-from vecrt.worker.factories import Factories
-
-_THREADED_LIBRARIES = ("torch", "jax", "tensorflow", "ray")
-_main_lock = threading.Lock()
+from vecrt.supervisor import hazards
+from vecrt.supervisor.launching import Process, Template
+from vecrt.system import native
+from vecrt.worker import life
+from vecrt.worker.errors import Deadlock
+from vecrt.worker.factories import pickle_registry
 
 
-def default_start_method() -> str:
-    """Fork, as Gymnasium does, when that cannot deadlock; else start clean from a fork server."""
-    if not system.is_linux():
-        return "spawn"
-    if threading.active_count() > 1 or any(name in sys.modules for name in _THREADED_LIBRARIES):
-        return "forkserver"
-    threads = psutil.Process().num_threads()
-    if threads > 1:
-        # OpenBLAS stops its threads before a fork. Any other thread may hold a lock.
-        pools = [pool for pool in threadpoolctl.threadpool_info() if pool["num_threads"] > 1]
-        if any(pool["internal_api"] != "openblas" for pool in pools):
-            return "forkserver"
-        threads -= sum(pool["num_threads"] - 1 for pool in pools)
-    return "fork" if threads <= 1 else "forkserver"
+class Starter:
+    """Forks by default, so that a worker sees the caller as it was when the vector env was built.
+
+    | Method | A worker is |
+    |---|---|
+    | "fork" | Forked from the caller, or, if it may have to be replaced, from a template that is forked once |
+    | "forkserver" | Forked from a template that starts clean |
+    | "spawn" | A new Python |
+    """
+
+    def __init__(self, posts: Sequence[life.Post], context: str | None, daemon: bool, replaces: bool) -> None:
+        self._posts, self._daemon, self._replaces = posts, daemon, replaces
+        self._template: Template | None = None
+        self._starts = [0] * len(posts)
+        self._has_warned = False
+        self._method = context or native.START_METHODS[0]
+        may_choose = context is None and self._method == "fork"
+        if may_choose and (reason := hazards.live_runtime()):
+            self._method, may_choose = "forkserver", False
+            self._warn(reason)
+        self._gpu = hazards.gpu_context() if may_choose else None
+        self.may_deadlock = self._method == "fork" and threading.active_count() > 1
+        self._may_retry = may_choose and bool(self._gpu or self.may_deadlock)
+        self._spawned = {post.worker for post in posts if self._must_spawn(post)}
+        late = functools.cache(hazards.late_variable)
+        for post in posts if self._method == "fork" else ():
+            if reason := next(filter(None, map(late, _changed(post))), None):
+                self._spawned.add(post.worker)
+                self._warn(reason)
+        specs = pickle_registry() if self._spawned or self._may_retry or self._method != "fork" else {}
+        for post in posts:
+            is_clean = self._method != "fork" or post.worker in self._spawned
+            with contextlib.nullcontext() if is_clean else contextlib.suppress(TypeError):
+                post.factories.freeze(specs, for_child=is_clean)
+
+    def _must_spawn(self, post: life.Post) -> bool:
+        return self._method == "spawn" or (self._method == "forkserver" and bool(_changed(post)))
+
+    def start(self, worker: int, lifeline: Any) -> Process:
+        post, start = self._posts[worker], self._starts[worker]
+        self._starts[worker] += 1
+        name = f"vecrt-worker-{post.span.start}"
+        process = Process(target=life.main, args=(post, lifeline, start), name=name, daemon=self._daemon)
+        if worker in self._spawned:
+            return process.spawn(
+                [*post.handles, *post.factories.handles, lifeline], post.origin, post.variables
+            )
+        if self._method == "fork" and not self._replaces:
+            return process.fork([*post.handles, lifeline])
+        if self._template is None:
+            clean = functools.partial(Process.spawn, origin=post.origin, variables={})
+            self._template = Template(self._posts, Process.fork if self._method == "fork" else clean)
+        template = self._template
+        return process.launch(lambda _: template.fork(worker, start, lifeline))
+
+    def retry_clean(self, worker: int, error: BaseException) -> bool:
+        """Whether a fork may be why this worker did not get going. If so, its next start is clean."""
+        reason = (
+            "a forked worker waited for a thread of this process"
+            if isinstance(error, Deadlock)
+            else self._gpu
+        )
+        if (
+            not (reason and self._may_retry and self._posts[worker].factories.is_frozen)
+            or worker in self._spawned
+        ):
+            return False
+        self._spawned.add(worker)
+        self._warn(reason if isinstance(error, Deadlock) else f"a forked worker failed, and {reason}")
+        return True
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"vecrt starts workers clean, because {reason}. Their envs do not see what this process has "
+                "changed in imported modules, such as patches, defaults and logging: set that up in the factory "
+                'or in `worker_init`. To choose for yourself, pass context="forkserver" or context="fork".',
+                stacklevel=2,
+            )
+
+    def close(self) -> None:
+        template, self._template, self._posts = self._template, None, ()
+        if template:
+            template.close()
 
 
-def launch(
-    method: str,
-    span: range,
-    board_envs: range,
-    factories: Factories,
-    channel: worker.Channel,
-    threads: int,
-    home: int | None,
-    daemon: bool,
-) -> Any:
-    """Return the started `multiprocess.Process`."""
-    context = multiprocess.get_context(method)
-    streams = {}
-    if method == "forkserver":
-        context.set_forkserver_preload([worker.__name__])
-        for fd in (1, 2):
-            with contextlib.suppress(OSError):
-                streams[fd] = Descriptor(os.dup(fd))
-    with contextlib.suppress(TypeError) if method == "fork" else contextlib.nullcontext():
-        factories.prepare()
-    surroundings = worker.Surroundings(dict(os.environ), system.affinity(), streams, threads, home)
-    process = context.Process(
-        target=worker.main,
-        args=(span, board_envs, factories, channel, surroundings),
-        name=f"vecrt-worker-{span.start}",
-        daemon=daemon,
-    )
-    kept = [*channel.orders.ends, *channel.replies.ends, *channel[2:]]
-    with descriptors.inherited(kept), contextlib.nullcontext() if method == "fork" else _hidden_main():
-        process.start()
-    return process
-
-
-@contextlib.contextmanager
-def _hidden_main() -> Iterator[None]:
-    """`multiprocess` tells a clean child to run whatever `__main__` is, and offers no way to decline."""
-    with _main_lock:
-        main = sys.modules["__main__"]
-        sys.modules["__main__"] = types.ModuleType("__main__")
-        try:
-            yield
-        finally:
-            sys.modules["__main__"] = main
+def _changed(post: life.Post) -> list[str]:
+    return [name for name, value in post.variables.items() if post.origin.environment.get(name) != value]

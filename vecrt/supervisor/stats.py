@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from time import monotonic
 
-from vecrt.supervisor.supervisor import Fleet
+from vecrt.supervisor.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class WorkerStats:
         waiting_seconds: All other time: waiting for the caller or for slower workers.
         slowest_env: The env that took the most time, which was `slowest_env_seconds`.
         restarts: How often any one of its envs was rebuilt after a failure, at most.
-        memory_bytes: Its resident memory.
+        memory_bytes: The resident memory that it has gained since it started.
     """
 
     envs: range
@@ -30,13 +30,12 @@ class WorkerStats:
     memory_bytes: int
 
 
-def measure(fleet: Fleet) -> list[WorkerStats]:
-    assert fleet.ledger is not None
-    elapsed = monotonic() - fleet.started
+def measure(supervisor: Supervisor) -> list[WorkerStats]:
+    elapsed = monotonic() - supervisor.started
     stats = []
-    for worker, span in enumerate(fleet.spans):
-        seconds = fleet.board.seconds[span.start : span.stop]
-        pid, memory = fleet.backend.inspect(worker)
+    for worker, span in enumerate(supervisor.spans):
+        seconds = supervisor.board.seconds[span.start : span.stop]
+        pid, memory = supervisor.backend.inspect(worker)
         total = float(seconds.sum())
         stats.append(
             WorkerStats(
@@ -46,7 +45,7 @@ def measure(fleet: Fleet) -> list[WorkerStats]:
                 waiting_seconds=max(0.0, elapsed - total),
                 slowest_env=span[seconds.argmax()],
                 slowest_env_seconds=float(seconds.max()),
-                restarts=max(fleet.ledger.restarts[span.start : span.stop]),
+                restarts=max(len(supervisor.histories[env].causes) for env in span),
                 memory_bytes=memory,
             )
         )

@@ -1,256 +1,307 @@
-"""The workers of one vector env or pool: it starts them, hands out orders and replaces what is lost."""
+"""The workers of one vector env or pool: it hands out orders, waits for replies and replaces what is lost."""
 
-import contextlib
-import functools
+import os
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
 
-from vecrt.batching import pickling, spaces
+from gymnasium.error import ClosedEnvironmentError
+
+from vecrt.batching import pickling
+from vecrt.supervisor import restarts
 from vecrt.supervisor.backend import Backend
-from vecrt.supervisor.restarts import Ledger, Recycler
-from vecrt.system import linux as system
-from vecrt.vector.options import Options
-from vecrt.worker import progress, protocol
-from vecrt.worker.board import Board, Plan
-from vecrt.worker.errors import Failure, WorkerError, name_envs
-from vecrt.worker.factories import Factories, Factory, pickle_registry
-from vecrt.worker.protocol import DONE, KIND_MASK, LOST, Order, Reply, request
+from vecrt.supervisor.clock import SLICE, RunningClock
+from vecrt.supervisor.options import Options
+from vecrt.supervisor.planning import make_plan
+from vecrt.supervisor.process import CLOSE_SECONDS
+from vecrt.supervisor.recycling import Recycler
+from vecrt.worker import progress
+from vecrt.worker.errors import WorkerError, name_envs
+from vecrt.worker.protocol import DONE, FAILED, MOSTLY_WAITS, Order, Reply, request
 from vecrt.worker.server import Description
 
-CLOSE_SECONDS = 4.0
-# An exception that is not ours, such as Ctrl-C, may strike between a message and its bookkeeping.
-_INTERRUPTED = "it was interrupted in the middle of a call"
+_NOTHING = request("set_options", [], [])
+_Fault = tuple[BaseException, str | None]  # An error, and the reason why it is fatal if it is.
 
 
-class Fleet:
-    """Sends orders and collects replies. It retries an order on rebuilt envs while the budget lasts.
+@dataclass
+class _Worker:
+    steps: float = 0
+    has_results: bool = False
+    unbuilt: set[int] = field(default_factory=set)  # The envs that it is rebuilding.
+    journal: bytes = b""
 
-    `pending` has the orders that are not answered yet, and `replies` the answers, both by worker.
+
+class Supervisor:
+    """`submit` orders, then `wait` for some or all. An order is retried on rebuilt envs while the budget lasts.
+
+    Each of the user's calls lies between `begin` and `end`. From its first change until `end` the state is in
+    doubt, so an exception at any instruction, such as Ctrl-C, is noticed by the next `begin`. That takes the
+    truth from the backend, and asks for a reset.
+
+    Attributes:
+        activity: What the pending orders are for, as given to `submit`, until their replies are handed over.
+        needs_reset: Why no env can step until all are reset.
     """
 
-    def __init__(self, env_fns: Sequence[Factory], backend: Backend, options: Options) -> None:
-        self.backend = backend
-        self.options = options
-        self.spans = backend.spans
-        self.pending: dict[int, Order] = {}
-        self.replies: dict[int, Any] = {}
-        self.broken: str | None = None  # Why no call can work any more.
-        self.needs_reset: str | None = None  # Why no step can, until all envs are reset.
-        self.ledger: Ledger | None = None
-        registry = functools.cache(pickle_registry)
-        self._factories = [Factories(env_fns[span.start : span.stop], registry) for span in self.spans]
-        self._queue: deque[int] = deque()
-        self._resumable: set[int] = set()
+    def __init__(self, backend: Backend, options: Options, name: str) -> None:
+        self.backend, self.spans = backend, backend.spans
+        self.board: Any = None
+        self.histories = [restarts.History(env) for env in range(self.spans[-1].stop)]
+        self.activity: str | None = None
+        self.needs_reset: str | None = None
+        self.is_closed = False
+        self.submissions = 0
+        self._options, self._name, self._owner = options, name, os.getpid()
+        self._workers = [_Worker() for _ in self.spans]
+        self._pending: dict[int, Order] = {}
+        self._queue: deque[int] = deque()  # Pending, and held back by `max_concurrency`.
+        self._replies: dict[int, Any] = {}
+        self._is_in_doubt = False
+        self._broken: str | None = None
+        self._advice: str | None = None
+        self._has_advised = False
         self._recycler: Recycler | None = None
-        self._remember = options.replaces
         limit = options.max_concurrency
         self._limit = limit if limit and limit < len(self.spans) else None
-        self._direct = self._limit is None and not options.recycles
-        self._warned = False
+        self._replaces = options.replaces or backend.is_remote
+        self._is_plain = self._limit is None and not options.recycles
 
-    def start(self, slots: int) -> Description:
-        """Build the envs, in parallel, and lay out the board from their spaces."""
-        for worker, factories in enumerate(self._factories):
-            self.backend.start(worker, factories)
-        found = [pickling.loads(reply) for reply in self._ask_all(request("build"))]
-        observation_spaces = [space for part in found for space in part.observation_spaces]
-        action_spaces = [space for part in found for space in part.action_spaces]
-        plan = Plan(
-            spaces.single_observation_space(observation_spaces, self.options.observation_mode),
-            spaces.single_action_space(action_spaces),
-            self.options.autoreset_mode,
-            self.options.graphs == "packed",
-            slots,
-        )
-        _check_memory(Board(plan, range(len(action_spaces))))
-        self.board = self.backend.open_board(plan)
-        self._ask_all(request("attach", plan))
-        self.ledger = Ledger(self.board, self.options.max_restarts)
-        if self.options.recycles:
-            self._recycler = Recycler(self.backend, self.options)
+    def start(self, slots: int, any_bounds: bool) -> tuple[list[Description], dict[str, Any], str | None]:
+        """Build the envs, in parallel, and lay out the board. Also returns the metadata and render mode."""
+        for worker in range(len(self.spans)):
+            self.backend.start(worker)
+        built = self._ask_all(request("build", self._options.agents, self._options.autoreset_mode))
+        shares, metadata, render_modes = zip(*map(pickling.loads, built))
+        found = [description for share in shares for description in share]
+        self.board = self.backend.open_board(make_plan(found, self._options, slots, any_bounds))
+        self._ask_all(request("attach", self.board.plan))
+        if self._options.recycles:
+            self._recycler = Recycler(self.backend, self._options)
         self.started = monotonic()
-        return Description(observation_spaces, action_spaces, found[0].metadata, found[0].render_mode)
+        self.end()
+        return found, metadata[0], render_modes[0]
 
     def _ask_all(self, order: Order) -> list[Any]:
-        self.post(dict.fromkeys(range(len(self.spans)), order))
-        self.collect(None)
-        return [self.replies.pop(worker) for worker in range(len(self.spans))]
+        self.submit(dict.fromkeys(range(len(self.spans)), order))
+        return [reply for _, reply in sorted((self.wait() or {}).items())]
 
-    def post(self, orders: dict[int, Order]) -> None:
-        """Send orders to workers that have none."""
-        self.broken = _INTERRUPTED
-        self.pending.update(orders)
-        if self._direct:
+    def begin(self) -> None:
+        if self._broken:
+            self.check_open()
+            raise WorkerError(f"this cannot go on, because {self._broken}; close it and build a new one")
+        if self._is_in_doubt:
+            self.needs_reset = "a call was interrupted"
+            self.activity, self._replies = None, {}
+            self._queue.clear()
+            self._pending = dict.fromkeys(self.backend.owing(), _NOTHING)
+            for worker, state in enumerate(self._workers):
+                state.has_results, state.journal = False, b""
+                if state.unbuilt:
+                    self._pending[worker] = _NOTHING
+                    self.backend.send({worker: self._replace(worker, self.spans[worker], whole=True)})
+            self._is_in_doubt = False
+
+    def doubt(self) -> None:
+        """Say that a change begins which `end` completes."""
+        self._is_in_doubt = True
+
+    def end(self) -> None:
+        self._is_in_doubt = False
+        if self.is_closed or self._advice:
+            self.check_open()
+            advice, self._advice = self._advice, None
+            warnings.warn(advice or "", stacklevel=4)  # Last, since a filter may turn it into an exception.
+
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise ClosedEnvironmentError(f"Trying to operate on `{self._name}`, after a call to `close()`.")
+
+    def demand_reset(self, cause: str) -> None:
+        self.needs_reset = cause
+
+    @property
+    def is_sound(self) -> bool:
+        return not self._broken and not self._is_in_doubt
+
+    def is_busy(self, worker: int) -> bool:
+        return worker in self._pending
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._pending
+
+    def submit(self, orders: dict[int, Order], activity: str | None = None, resets: bool = False) -> None:
+        """Send orders to workers that have none. `resets` says that they reset every env."""
+        self._is_in_doubt, self.activity = True, activity
+        self.submissions += 1
+        self._pending.update(orders)
+        if resets:
+            self.needs_reset = None
+        if self._is_plain:
             self.backend.send(orders)
         else:
             self._queue.extend(orders)
             self._dispatch()
-        self.broken = None
 
     def _dispatch(self) -> None:
         orders = {}
         while self._queue:
-            worker = self._queue[0]
-            order = self.pending[worker]
-            if self._limit and order.observes and len(self.pending) - len(self._queue) >= self._limit:
+            order = self._pending[worker := self._queue[0]]
+            if self._limit and order.observes and len(self._pending) - len(self._queue) >= self._limit:
                 break
             self._queue.popleft()
-            is_step = order.word & KIND_MASK != protocol.CALL
-            if self._recycler and is_step and self._recycler.due(worker, order):
+            if self._recycler and order.steps and self._recycler.due(worker, order.steps):
                 order = self._replace(worker, self.spans[worker], whole=True)
             orders[worker] = order
         self.backend.send(orders)
 
-    def collect_all(self) -> None:
-        """`collect(None)`, a tenth of a cheap step sooner."""
-        if not self._direct:
-            self.collect(None)
-            return
-        self.broken = _INTERRUPTED
-        pending = self.pending
-        orders = pending.copy() if self._remember else None
-        other = self.backend.gather(pending, self.replies)
-        if orders:
-            for worker, order in orders.items():
-                if worker not in pending:
-                    self._note(worker, order)
-        if pending:
-            self.collect(None, found=[other] if other else [])
-        self.broken = None
+    def wait(self, every: bool = True, timeout: float | None = None) -> dict[int, Any] | None:
+        """Wait for `every` pending order or for one, and hand over the replies' messages by worker.
 
-    def collect(self, timeout: float | None, until_one: bool = False, found: Sequence[Reply] = ()) -> bool:
-        """Wait for all pending orders, or for any one. Returns False if `timeout` seconds pass first.
-
-        `found` has replies that were taken from the backend already.
+        If `timeout` seconds pass first, it returns None and keeps what has come.
         """
-        self.broken = _INTERRUPTED
-        pending = self.pending
-        deadline = None if timeout is None else monotonic() + timeout
-        target = max(0, len(pending) - 1) if until_one else 0
-        waiting = None
-        errors: list[tuple[BaseException, str | None]] = []
-        while len(pending) > target and not errors:
-            for worker, word, message in found or self.backend.wait(timeout):
-                if word & KIND_MASK != DONE:
-                    errors += self._recover(worker, word, message)
+        self._is_in_doubt = True
+        pending, replies = self._pending, self._replies
+        clock = None if timeout is None else RunningClock()
+        patience = SLICE if timeout is None else min(timeout, SLICE)
+        while pending:
+            fault = None
+            for worker, reply in self.backend.wait(every and not self._queue, patience).items():
+                if reply is not DONE and (reply.loss or reply.flags & FAILED):
+                    fault = self._worse(fault, self._recover(worker, reply))
                     continue
-                order = pending.pop(worker)
-                self.replies[worker] = message
-                if self._remember:
-                    self._note(worker, order)
-                if word & protocol.MOSTLY_WAITS:
-                    waiting = worker
-            found = ()
+                order, replies[worker] = pending.pop(worker), reply.message
+                if self._replaces or order.message:
+                    self._note(worker, order, reply)
+                if reply.flags & MOSTLY_WAITS:
+                    self._advise(worker)
+            if fault:
+                if not fault[1]:
+                    self._dispatch()
+                self._broken, self.activity, self._is_in_doubt = self._broken or fault[1], None, False
+                raise fault[0]
             if self._queue:
                 self._dispatch()
-            if deadline is not None:
-                if timeout == 0:
-                    break
-                timeout = max(0.0, deadline - monotonic())
-        self.broken = None
-        if errors:
-            self.broken = next((reason for _, reason in errors if reason), None)
-            raise errors[0][0]
-        if waiting is not None:
-            self._advise(waiting)  # Last, since a filter may turn the warning into an exception.
-        return len(pending) <= target
+            if not pending or (replies and not every):
+                break
+            self.check_open()
+            if clock and timeout is not None and (patience := min(SLICE, timeout - clock())) <= 0:
+                return None
+        self.activity, self._replies = None, {}
+        return replies
 
-    def _note(self, worker: int, order: Order) -> None:
-        if order.observes and self.ledger:
-            self._resumable.discard(worker)
-            self.ledger.remember(self.spans[worker], order, self.replies[worker])
+    @staticmethod
+    def _worse(first: _Fault | None, second: _Fault | None) -> _Fault | None:
+        return (first[0], first[1] or second[1]) if first and second else first or second
 
-    def drain(self, timeout: float | None) -> bool:
-        """Wait for orders whose results nobody wants any more, and drop those."""
-        while self.pending:
+    def drain(self, timeout: float | None = None) -> bool:
+        """Wait for orders whose results nobody wants any more, and drop those. Returns False on a timeout."""
+        while self._pending or self._replies:
             try:
-                if not self.collect(timeout):
+                if self.wait(timeout=timeout) is None:
+                    self._is_in_doubt = False
                     return False
             except Exception:
-                if self.broken:
+                if self._broken or self._is_in_doubt:
                     raise
-        self.replies.clear()
+        self.activity, self._is_in_doubt = None, False
         return True
 
-    def finish(self, timeout: float) -> None:
-        """Let the pending orders run for a while before closing, whatever comes of them."""
-        self.ledger = None  # Nothing is restarted any more.
-        if not self.broken:
-            with contextlib.suppress(Exception):
-                self.collect(timeout)
+    def _note(self, worker: int, order: Order, reply: Reply) -> None:
+        state = self._workers[worker]
+        state.steps += order.steps
+        state.journal = b""
+        state.unbuilt.clear()
+        if order.observes:
+            state.has_results = True
+            if self.board.codecs and self._replaces:
+                message, row, edges = bytes(reply.message), 0, self.board.plan.edges
+                for env in self.spans[worker]:
+                    if self.board.tasks[env]:
+                        self.histories[env].ragged = message, row
+                        row += edges[env + 1] - edges[env]
 
-    def _recover(self, worker: int, word: int, message: Any) -> list[tuple[BaseException, str | None]]:
-        """Restart what was lost, or return its error with the reason why it is fatal, if it is."""
-        order, ledger = self.pending[worker], self.ledger
-        if word & KIND_MASK == LOST:
-            error, envs, cause = message, self.spans[worker], str(message)
-            restartable = fatal = True
+    def _recover(self, worker: int, reply: Reply) -> _Fault | None:
+        """Restart what was lost, or return its error."""
+        self.check_open()
+        order, state, envs = self._pending[worker], self._workers[worker], self.spans[worker]
+        error: BaseException
+        if reply.loss:
+            error, cause, fatal, restartable = reply.loss, str(reply.loss), True, True
+            state.journal = reply.message or state.journal
         else:
-            phase, failure = pickling.loads(message)
-            assert isinstance(failure, Failure)
+            failure = pickling.loads(reply.message)
             error, cause = failure.exception(), f"{failure.summary} ({failure.where})\n{failure.trace}"
-            envs = self.spans[worker] if failure.env is None else range(failure.env, failure.env + 1)
-            fatal = phase == progress.BUILD
-            restartable = fatal or phase in (progress.STEP, progress.RESET)
-            if not fatal and order.word & KIND_MASK != protocol.CALL and ledger:
-                restartable = restartable and ledger.has_observation(envs[0])
-            if restartable and not fatal:
-                self._resumable.add(worker)
-        if ledger and restartable and ledger.charge(envs, cause, error):
-            self.backend.send({worker: self._replace(worker, envs, whole=word & KIND_MASK == LOST)})
-            return []
-        del self.pending[worker]
-        self._resumable.discard(worker)
+            envs = envs if failure.env is None else range(failure.env, failure.env + 1)
+            fatal = failure.phase == progress.BUILD or (
+                failure.phase == progress.START and self._is_rebuilding(worker)
+            )
+            is_env_fault = failure.phase in (progress.STEP, progress.RESET) and (
+                state.has_results or not order.steps
+            )
+            restartable = fatal or is_env_fault
+        if restartable and not state.has_results and self.backend.retry_clean(worker, error):
+            self.backend.send({worker: self._replace(worker, self.spans[worker], whole=True, is_first=True)})
+            return None
+        if restartable and self.board is not None:
+            # An env that hangs while it is closed for its restart has paid already.
+            paid = state.unbuilt if reply.was_closing else envs if reply.is_planned else ()
+            lost = [self.histories[env] for env in envs if env not in paid]
+            delay = restarts.charge(lost, self._options.max_restarts, state.steps, cause, error)
+            if delay is not None:
+                self.backend.send({worker: self._replace(worker, envs, bool(reply.loss), delay)})
+                return None
+        del self._pending[worker]
+        state.journal = b""
+        state.unbuilt.clear()
         reason = cause.partition("\n")[0]
         if order.observes:
-            self.needs_reset = reason
-        return [(error, reason if fatal else None)]
+            self.needs_reset, state.has_results = reason, False
+        return error, reason if fatal else None
 
-    def _replace(self, worker: int, envs: range, whole: bool) -> Order:
+    def _is_rebuilding(self, worker: int) -> bool:
+        return self.board is None or bool(self._workers[worker].unbuilt)
+
+    def _replace(
+        self, worker: int, envs: range, whole: bool, delay: float = 0, is_first: bool = False
+    ) -> Order:
         """Return the order that rebuilds `envs` and then does the pending one."""
-        assert self.ledger is not None
-        order = self.pending[worker]
+        order, state, board = self._pending[worker], self._workers[worker], self.board
+        state.unbuilt.update(envs)
         if whole:
-            self._resumable.discard(worker)
-            self.backend.start(worker, self._factories[worker])
-        resume = worker in self._resumable
-        replacements = self.ledger.replacements(envs)
-        restore = request("restore", self.board.plan, replacements, order.word, b"".join(order.parts), resume)
-        word = order.word & ~KIND_MASK | protocol.CALL
-        return order._replace(word=word, parts=restore.parts)
+            self.backend.start(worker)
+        if board is None:
+            return order
+        replacements = {}
+        for env in envs:
+            slots = board.previous if order.observes and board.tasks[env] else board.slots
+            replacements[env] = self.histories[env].replacement(
+                board, slots[env] if state.has_results else None
+            )
+        rebuild = request("rebuild", board.plan, replacements, delay, state.journal, order.message, is_first)
+        return order._replace(message=rebuild.message)
 
     def _advise(self, worker: int) -> None:
-        if not self._warned and (len(self.spans) > 1 or self.backend.processes()):
-            self._warned = True
-            advice = (
+        if not self._has_advised and (len(self.spans) > 1 or self.backend.processes()):
+            self._has_advised = True
+            self._advice = (
                 f"{name_envs(self.spans[worker])} share a worker and mostly wait, so they wait in turn: "
                 f"raise {self.backend.scale_option}, up to one for each env"
             )
-            warnings.warn(advice, stacklevel=2)
 
-    def check(self) -> None:
-        if self.broken:
-            raise WorkerError(f"this cannot go on, because {self.broken}; close it and build a new one")
-
-    def close(self, grace: float = CLOSE_SECONDS) -> None:
-        """End the workers and drop the shared memory. It can be repeated."""
-        self.broken = "it is closed"
-        self.pending.clear()
-        self.replies.clear()
-        self.backend.close(grace)
-        self.ledger = None
-        vars(self).pop("board", None)
-
-
-def _check_memory(board: Board) -> None:
-    # Two slots and the caller's copy are the least that a run touches.
-    needed, usable = board.slot_start(3), system.usable_memory()
-    if needed > usable:
-        raise MemoryError(
-            f"a batch of {len(board.envs)} observations takes {board.slot_bytes / 2**30:.1f} GiB, three are "
-            f"needed, and {usable / 2**30:.1f} GiB of memory are available: use fewer envs or smaller "
-            "observations"
-        )
+    def close(self, grace: float = CLOSE_SECONDS, finish: bool = False) -> None:
+        """End the workers. With `finish`, pending orders get half the time first. A forked child ends nothing."""
+        was_sound, deadline = self.is_sound, monotonic() + grace
+        self.is_closed, self._broken, self.board = True, "it is closed", None
+        if os.getpid() != self._owner:
+            return
+        try:
+            owing = self._pending.keys() - self._queue if finish and was_sound else set()
+            while owing and monotonic() < deadline - grace / 2:
+                owing -= self.backend.wait(True, SLICE).keys()
+        finally:
+            self._replies = {}
+            self.backend.close(max(0.0, deadline - monotonic()))

@@ -8,16 +8,14 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from multiprocess import reduction
-
 _open: "weakref.WeakSet[Descriptor]" = weakref.WeakSet()
 _thread = threading.local()
 
 
 class Descriptor:
-    """Owns a descriptor. It can be an argument of a new process, and any other fork closes it.
+    """Owns a descriptor. A child that is started with it finds it under the same number.
 
-    A copy left in an unrelated child would keep a worker's lifeline open after the caller died.
+    Any other fork closes it: a copy in an unrelated child would keep a lifeline open after the caller died.
     """
 
     def __init__(self, fd: int) -> None:
@@ -26,18 +24,17 @@ class Descriptor:
         _open.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (reduction.DupFd(self.fd),)
+        return received, (self.fd,)
 
     def close(self, _close: Any = os.close) -> None:  # Bound early, for the interpreter's shutdown.
-        fd, self.fd = self.fd, -1
+        fd, self.fd = getattr(self, "fd", -1), -1
         if fd >= 0:
             _close(fd)
 
     __del__ = close
 
 
-def _receive(handle: Any) -> Descriptor:
-    fd = handle.detach()
+def received(fd: int) -> Descriptor:
     os.set_inheritable(fd, False)
     return Descriptor(fd)
 

@@ -1,175 +1,163 @@
-"""Everything that differs between Linux and other POSIX systems."""
+"""Linux's own calls. Each optional one has a way round it, since sandboxes such as gVisor refuse some."""
 
+import contextlib
 import ctypes
 import fcntl
 import functools
-import math
 import mmap
 import os
+import platform
 import resource
-import select
 import signal
-import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import psutil
+import numpy as np
 
+from vecrt.system import cgroups, posix
+from vecrt.system.descriptors import Descriptor
+from vecrt.system.posix import (  # noqa: F401
+    JOB_SIGNALS,
+    STOP_SIGNALS,
+    Tree,
+    allow_descriptors,
+    ask_for_stack,
+    describe_exit,
+    describe_limits,
+    give_way,
+    hold_signals,
+    libc,
+    map_file,
+    offer_stack,
+    readable,
+    spawn,
+    take_signals,
+)
 
-def is_linux() -> bool:
-    """Whether to use Linux's own calls. The tests set `_VECRT_PORTABLE` to run the path that macOS takes."""
-    return sys.platform == "linux" and not os.environ.get("_VECRT_PORTABLE")
+START_METHODS = ("fork", "forkserver", "spawn")
+HAS_FUTEX = LENDS = True
+_MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
+_FUTEX_CALLS = {"x86_64": "202", "aarch64": "98"}
+_FUTEX_PRIVATE = 128
+_keeping_gil = ctypes.PyDLL(None)
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, by its affinity and its cgroup's quota."""
-    if not is_linux():
-        return os.cpu_count() or 1
-    quotas = [
-        math.ceil(quota / period) for quota, period in _cgroup_values("cpu.max", "cpu/cpu.cfs_quota_us")
-    ]
-    return min([len(os.sched_getaffinity(0)), *quotas])
+    """By this process's affinity and its cgroups' quotas."""
+    return min([len(affinity() or ()) or posix.usable_cores(), *cgroups.core_limits()])
 
 
 def usable_memory() -> int:
-    """The bytes that this process could still get, by the machine and its cgroup's limit."""
-    limits = _cgroup_values("memory.max", "memory/memory.limit_in_bytes") if is_linux() else []
-    return min([psutil.virtual_memory().available, *(limit for limit, _ in limits)])
+    return min([posix.usable_memory(), *cgroups.memory_left()])
 
 
-def _cgroup_values(unified: str, legacy: str, root: Path = Path("/sys/fs/cgroup")) -> list[tuple[int, int]]:
-    """The limits of this process's cgroup and its ancestors, each with its period if it has one."""
-    own = next((line[3:] for line in _read(Path("/proc/self/cgroup")) if line.startswith("0::")), "/")
-    folder = Path(own.lstrip("/"))
-    found = [_read(root / level / unified) for level in (folder, *folder.parents)]
-    found.append(_read(root / legacy) + _read(root / "cpu/cpu.cfs_period_us"))
-    if not (root / legacy).exists():
-        found.pop()
-    return [(int(words[0]), int(words[-1])) for words in found if words and words[0].isdigit()]
+def shared_file() -> Descriptor:
+    """In memory, and not limited by /dev/shm. Through libc, since conda's Python lacks `os.memfd_create`."""
+    fd = libc.memfd_create(b"vecrt", 1) if hasattr(libc, "memfd_create") else -1  # 1 closes it on exec.
+    return Descriptor(fd) if fd >= 0 else posix.shared_file()
 
 
-def _read(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
+def grow_file(file: Descriptor, size: int) -> None:
+    if os.fstat(file.fd).st_size < size:
+        os.ftruncate(file.fd, size)
 
 
-def anonymous_file() -> int:
-    """Open a file with no name, which vanishes with its last user and is not limited by /dev/shm."""
-    if is_linux():
-        return os.memfd_create("vecrt")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+def _advise(pages: np.ndarray, advice: int) -> bool:
+    return not libc.madvise(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes), advice)
 
 
-def resize_file(fd: int, size: int) -> None:
-    old = os.fstat(fd).st_size
-    os.ftruncate(fd, size)
-    if not is_linux():
-        # Claim the blocks now: on a full disk this raises, where a write through a mapping is a SIGBUS.
-        for start in range(old, size, 1 << 20):
-            os.pwrite(fd, bytes(min(1 << 20, size - start)), start)
+def free_pages(pages: np.ndarray) -> None:
+    _advise(pages, _MADV_REMOVE)
 
 
-def free_pages(mapping: mmap.mmap, start: int, size: int) -> None:
-    """Give the pages of a shared file back to the system. They then read as zeros."""
-    if is_linux() and size:
-        mapping.madvise(mmap.MADV_REMOVE, start, size)
+def own_pages(pages: np.ndarray) -> bool:
+    return _advise(pages, _MADV_POPULATE_WRITE)
 
 
-def open_bell() -> tuple[int, ...]:
-    """Return descriptors to read and write eight-byte words: the first reads, the last writes."""
-    return (os.eventfd(0),) if is_linux() else os.pipe()
+class Semaphore:
+    """Takes no system call unless one blocks. Named ones would be left in /dev/shm by a killed caller."""
 
+    def __init__(self, file: Descriptor | None = None) -> None:
+        self.handles = [file or shared_file()]
+        grow_file(self.handles[0], mmap.PAGESIZE)
+        self._page = map_file(self.handles[0], mmap.PAGESIZE)
+        self._address = ctypes.c_void_p(self._page.ctypes.data)
+        if file is None and libc.sem_init(self._address, 1, 0):
+            raise OSError("this system has no semaphores that processes can share")
+        self.post = functools.partial(_keeping_gil.sem_post, self._address)
 
-def semaphore(
-    page: mmap.mmap, offset: int, new: bool
-) -> tuple[Callable[[], int], Callable[[], int], Callable[[float | None], int]]:
-    """Return `post`, `try_wait` and `wait(timeout)` for a semaphore in `page`. Each gives 0 or -1.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Semaphore, tuple(self.handles)
 
-    Linux only. Those of `multiprocess` have names in /dev/shm, which a killed caller would leave behind.
-    """
-    address = ctypes.byref(ctypes.c_char.from_buffer(page, offset))
-    keeps_gil, releases_gil = _libc()
-    if new and keeps_gil.sem_init(address, 1, 0):
-        raise OSError("this system has no semaphores that processes can share")
-
-    def wait(timeout: float | None) -> int:
+    def take(self, timeout: float | None) -> bool:
+        if timeout == 0:
+            return not _keeping_gil.sem_trywait(self._address)
         if timeout is None:
-            return releases_gil.sem_wait(address)
-        deadline = divmod(time.time_ns() + int(timeout * 1e9), 10**9)
-        return releases_gil.sem_timedwait(address, (ctypes.c_long * 2)(*deadline))
-
-    return (
-        functools.partial(keeps_gil.sem_post, address),
-        functools.partial(keeps_gil.sem_trywait, address),
-        wait,
-    )
+            return not libc.sem_wait(self._address)
+        if hasattr(libc, "sem_clockwait"):
+            deadline = _timespec(time.monotonic() + timeout)
+            return not libc.sem_clockwait(self._address, time.CLOCK_MONOTONIC, deadline)
+        return not libc.sem_timedwait(self._address, _timespec(time.time() + timeout))
 
 
-@functools.cache
-def _libc() -> tuple[ctypes.PyDLL, ctypes.CDLL]:
-    return ctypes.PyDLL(None), ctypes.CDLL(None)
+def _timespec(seconds: float) -> Any:
+    return (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
 
 
-def allow_descriptors(count: int) -> None:
-    """Raise the soft limit on open files, if needed, so that `count` more fit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = psutil.Process().num_fds() + count + 128
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+def join_tree(lifeline: Descriptor) -> None:
+    # The kernel sends the signal, so this works while an env holds the GIL. Unlike PR_SET_PDEATHSIG it
+    # follows the caller's process, not the thread that started us, and reaches the env's children.
+    posix.lead_group()
+    try:
+        fcntl.fcntl(lifeline.fd, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline.fd, 10, signal.SIGKILL)  # F_SETSIG, which conda's Python lacks.
+        fcntl.fcntl(lifeline.fd, fcntl.F_SETFL, os.O_ASYNC)
+    except OSError:
+        posix.join_tree(lifeline)
+    if posix.readable(lifeline, 0):
+        os.killpg(0, signal.SIGKILL)
 
 
-def sleeps() -> int:
-    """How often this thread has blocked; on other systems, the whole process."""
-    return resource.getrusage(resource.RUSAGE_THREAD if is_linux() else resource.RUSAGE_SELF).ru_nvcsw
+def handles_sigterm(pid: int) -> bool | None:
+    with contextlib.suppress(OSError):
+        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+        if masks := [int(line.split()[1], 16) for line in lines if line.startswith((b"SigIgn", b"SigCgt"))]:
+            return any(mask >> signal.SIGTERM - 1 & 1 for mask in masks)
+    return None
+
+
+def sleeps() -> int | None:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def affinity() -> set[int] | None:
-    return os.sched_getaffinity(0) if is_linux() else None
+    with contextlib.suppress(OSError):
+        return os.sched_getaffinity(0)
+    return None
 
 
 def set_affinity(cores: set[int] | None) -> None:
     if cores:
-        os.sched_setaffinity(0, cores)
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores)
 
 
-def current_core() -> int:
-    """The core that this thread is on. Linux only."""
-    return _libc()[0].sched_getcpu()
+def holds_gpu() -> bool:
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(link).startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")):
+                return True
+    return False
 
 
-def homing(core: int) -> Callable[[], None]:
-    """Return a function that moves this thread to `core` if it is elsewhere, and does not pin it there."""
-    current = _libc()[0].sched_getcpu
-
-    def go_home() -> None:
-        if current() != core and core in (allowed := os.sched_getaffinity(0)):
-            os.sched_setaffinity(0, {core})
-            os.sched_setaffinity(0, allowed)
-
-    return go_home
-
-
-def die_with(lifeline: int) -> None:
-    """Kill this process's group when the other end of the pipe `lifeline` closes."""
-
-    def watch(timeout: int | None) -> None:
-        poller = select.poll()
-        poller.register(lifeline, select.POLLIN)
-        if poller.poll(timeout):
-            os.killpg(0, signal.SIGKILL)
-
-    if not is_linux():
-        threading.Thread(target=watch, args=(None,), daemon=True).start()
-        return
-    # The kernel sends the signal, so this works while an env holds the GIL. Unlike PR_SET_PDEATHSIG it
-    # follows the caller's process, not the thread that started us, and reaches the env's children.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    watch(0)
+def is_deadlocked(pid: int) -> bool:
+    try:
+        calls = [path.read_text().split() for path in Path(f"/proc/{pid}/task").glob("*/syscall")]
+    except OSError:
+        return False
+    futex = _FUTEX_CALLS.get(platform.machine())
+    # The call's number, then its arguments: the word, the operation, the value and the timeout.
+    return bool(calls) and all(
+        call[0] == futex and int(call[2], 16) & _FUTEX_PRIVATE and call[4] == "0x0" for call in calls
+    )

@@ -2,11 +2,12 @@
 
 import mmap
 import os
-from collections.abc import Sequence
 from typing import Any
 
-from vecrt.system import linux as system
-from vecrt.system.descriptors import Descriptor
+import numpy as np
+
+from vecrt.batching.compiled import core
+from vecrt.system import native
 
 _SMALLEST = 1 << 16
 _LARGE = 1 << 20
@@ -19,41 +20,42 @@ class Mailbox:
     Unlike a pipe it never blocks: a side that dies in mid-message cannot hang the other.
     """
 
-    def __init__(self, file: Descriptor) -> None:
-        self.file = file
-        self._mapping: mmap.mmap | None = None
+    def __init__(self, file: Any = None) -> None:
+        self.file = file or native.shared_file()
         self._view = memoryview(b"")
         self._small_writes = 0
 
-    def write(self, parts: Sequence[Any]) -> int:
-        """Store contiguous buffers one after another, and return their total size."""
-        size = sum([len(part) if type(part) is bytes else part.nbytes for part in parts])
-        if size > len(self._view):
-            self._map(size)
-        mapping = self._mapping
-        assert mapping is not None
-        mapping.seek(0)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mailbox, (self.file,)
+
+    def write(self, parts: list[Any], start: int = 0) -> int:
+        """Store bytes and contiguous arrays one after another, and return where they end."""
+        view = self._view
+        if core and view and (end := core.store(view, parts, start)) is not None:
+            parts, start = [], end
         for part in parts:
-            mapping.write(part)
-        if len(mapping) > _LARGE:
-            self._small_writes = self._small_writes + 1 if size < len(mapping) // 16 else 0
+            stop = start + (len(part) if type(part) is bytes else part.nbytes)
+            if stop > len(view):
+                view = self._map(stop)
+            if stop > start:
+                view[start:stop] = part if type(part) is bytes else part.reshape(-1).view(np.uint8).data
+            start = stop
+        if len(view) > _LARGE:
+            self._small_writes = self._small_writes + 1 if start < len(view) // 16 else 0
             if self._small_writes == _SHRINK_AFTER:
-                kept = size + -size % mmap.PAGESIZE
-                system.free_pages(mapping, kept, len(mapping) - kept)
-        return size
+                native.free_pages(np.asarray(view)[start + -start % mmap.PAGESIZE :])
+        return start
 
     def read(self, size: int) -> memoryview:
         """Return the message, as a view that is valid until the next write by either side."""
-        if size > len(self._view):
-            self._map(size)
-        return self._view[:size]
+        return (self._view if size <= len(self._view) else self._map(size))[:size]
 
-    def _map(self, size: int) -> None:
-        if os.fstat(self.file.fd).st_size < size:
-            system.resize_file(self.file.fd, max(_SMALLEST, 1 << (size - 1).bit_length()))
-        self._mapping = mmap.mmap(self.file.fd, 0)
-        self._view = memoryview(self._mapping)
+    def _map(self, size: int) -> memoryview:
+        size = max(_SMALLEST, 1 << (size - 1).bit_length(), os.fstat(self.file.fd).st_size)
+        native.grow_file(self.file, size)
+        self._view = native.map_file(self.file, size).data
+        return self._view
 
     def close(self) -> None:
-        self._mapping, self._view = None, memoryview(b"")
+        self._view = memoryview(b"")
         self.file.close()

@@ -1,138 +1,146 @@
-"""Waking another process, and waiting to be woken. Each bell passes one word, which is not zero."""
+"""Waking the workers, and waiting for their replies. An order and a reply are one word each."""
 
-import functools
-import mmap
-import os
-import select
-from collections.abc import Callable
-from time import perf_counter
+import threading
+from collections.abc import Iterable
+from time import monotonic
 from typing import Any
 
-from vecrt.system import linux as system
-from vecrt.system.descriptors import Descriptor
+from vecrt.batching.compiled import core
+from vecrt.system import native
 
+URGENT = 1  # A reply with this bit ends a wait for every worker.
+
+# Each worker has a cache line of 64-bit cells; the first line is for the core's counters. A worker is busy
+# while it has been sent more orders than it has done.
+_LINE = 8
+_SENT, _ORDER, _DONE, _REPLY, _SEEN = range(5)
 _SPIN_SECONDS = 0.001
 _MOST_SKIPS = 1024
-_FORGIVENESS = 0.9  # What a short wait leaves of the penalty.
 
 
-class _Spinner:
-    """Tries `attempt` for a moment, yielding the core in between, before its owner blocks.
+class Signals:
+    """The caller uses `ring` and `collect`, and each worker `take` and `answer`.
 
-    Waking a blocked process costs tens of microseconds, more than a cheap env's step. Yielding only pays
-    while waits are short, so after each long one it is skipped for four times as many waits as before. That
-    leaves the cores to a learner that runs between steps. A long wait counts even if it ends in success:
-    beside a busy process, one yield gives the core away for a whole time slice.
+    This is the general form, on semaphores. With the compiled core on Linux those four are the core's, on the
+    same cells: there one system call wakes all workers, and only the last to finish wakes the caller.
     """
 
-    def __init__(self, attempt: Callable[[], Any], miss: Any) -> None:
-        self._attempt, self._miss = attempt, miss
-        self.skips = 0
-        self._penalty = 0.0
-
-    def spin(self) -> Any:
-        """Return the first result that is not `miss`, or else `miss`."""
-        attempt, miss = self._attempt, self._miss
-        if self.skips:
-            self.skips -= 1
-            return miss
-        give_up = perf_counter() + _SPIN_SECONDS
-        while True:
-            os.sched_yield()
-            found = attempt()
-            if perf_counter() > give_up:
-                break
-            if found != miss:
-                self._penalty *= _FORGIVENESS
-                return found
-        self.skips = int(self._penalty)
-        self._penalty = min(4 * self._penalty + 1, _MOST_SKIPS)
-        return found
-
-
-class SemaphoreBell:
-    """A word beside a semaphore, which orders the shared memory. It takes no system call unless one blocks.
-
-    That saves about 10 microseconds a step over a `FileBell`, but only one can be waited for at a time.
-    """
-
-    def __init__(self, file: Descriptor | None = None) -> None:
-        self.ends = [file or Descriptor(system.anonymous_file())]
-        if file is None:
-            system.resize_file(self.ends[0].fd, mmap.PAGESIZE)
-        page = mmap.mmap(self.ends[0].fd, 0)
-        self._word = memoryview(page).cast("q")
-        self._post, self._try, self._block = system.semaphore(page, self._word.itemsize, new=file is None)
-        self.spinner = _Spinner(self._try, -1)
+    def __init__(self, count: int, file: Any = None, semaphores: list[Any] | None = None) -> None:
+        size = 8 * _LINE * (count + 1)
+        self._count, self._file = count, file or native.shared_file()
+        native.grow_file(self._file, size)
+        page = native.map_file(self._file, size)
+        self._cells = page.data.cast("q")[_LINE:]
+        self._skips, self._penalty = 0, 0.0
+        if semaphores is None:
+            semaphores = [] if core and native.HAS_FUTEX else [native.Semaphore() for _ in range(count + 1)]
+        self._semaphores = semaphores
+        if not semaphores:
+            compiled = core.Signals(page, count)
+            vars(self).update(
+                {name: getattr(compiled, name) for name in ("ring", "collect", "take", "answer")}
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SemaphoreBell, tuple(self.ends)
+        return Signals, (self._count, self._file, self._semaphores)
 
-    def ring(self, word: int) -> None:
-        self._word[0] = word
-        self._post()
+    @property
+    def handles(self) -> list[Any]:
+        return [self._file, *[handle for semaphore in self._semaphores for handle in semaphore.handles]]
 
-    def take(self, timeout: float | None) -> int:
-        """Return the word, or 0 if `timeout` seconds pass or a signal arrives."""
-        if self._try() and (timeout == 0 or (self.spinner.spin() and self._block(timeout))):
-            return 0
-        return self._word[0]
+    def ring(self, workers: Iterable[int], word: int) -> None:
+        """Give an order to workers that have none."""
+        cells = self._cells
+        for worker in workers:
+            cells[worker * _LINE + _ORDER] = word
+            cells[worker * _LINE + _SENT] += 1
+            self._semaphores[worker].post()
+
+    def collect(self, every: bool, timeout: float) -> dict[int, int]:
+        """Wait for one reply, or for `every` one, and return those that came, by worker. It may end early."""
+        cells, replies, deadline = self._cells, {}, monotonic() + timeout
+        owing = [worker * _LINE for worker in self.owing()]
+        while owing:
+            self._wait(self._semaphores[-1], max(0.0, deadline - monotonic()))
+            done = [at for at in owing if cells[at + _DONE] == cells[at + _SENT]]
+            self._fence()
+            for at in done:
+                cells[at + _SEEN] = cells[at + _SENT]
+                replies[at // _LINE] = word = cells[at + _REPLY]
+                every = every and not word & URGENT
+                owing.remove(at)
+            if (replies and not every) or monotonic() >= deadline:
+                break
+        return replies
+
+    def take(self, worker: int, home: int) -> int:
+        """Wait for an order. The core moves a worker that does not have to sleep to the processor `home`."""
+        cells, at = self._cells, worker * _LINE
+        while not self._wait(self._semaphores[worker], None) or cells[at + _SENT] == cells[at + _DONE]:
+            pass
+        self._fence()
+        return cells[at + _ORDER]
+
+    def answer(self, worker: int, word: int) -> None:
+        cells, at = self._cells, worker * _LINE
+        cells[at + _REPLY] = word
+        self._fence()
+        cells[at + _DONE] = cells[at + _SENT]
+        self._semaphores[-1].post()
+
+    def _fence(self) -> None:
+        """Keep memory accesses on their side of this point, as releasing a lock and taking it again does."""
+        lock = threading.Lock()
+        for _ in range(2):
+            with lock:
+                pass
+
+    def _wait(self, semaphore: Any, timeout: float | None) -> bool:
+        """Yield the core for a moment before blocking, since waking up costs more than a cheap env's step.
+
+        After each long wait that is skipped for four times as many waits as before, which leaves the cores to
+        a learner or another job.
+        """
+        if (taken := semaphore.take(0)) or timeout == 0:
+            return taken
+        if self._skips:
+            self._skips -= 1
+            return semaphore.take(timeout)
+        give_up = monotonic() + _SPIN_SECONDS
+        while not taken and monotonic() < give_up:
+            native.give_way()
+            taken = semaphore.take(0)
+        if monotonic() < give_up:
+            self._penalty *= 0.9
+        else:
+            self._skips, self._penalty = int(self._penalty), min(4 * self._penalty + 1, _MOST_SKIPS)
+        return taken or semaphore.take(timeout)
+
+    def owing(self) -> list[int]:
+        """The workers whose replies have not been collected."""
+        cells = self._cells
+        return [
+            each for each in range(self._count) if cells[each * _LINE + _SENT] != cells[each * _LINE + _SEEN]
+        ]
+
+    def orders_sent(self, worker: int) -> int:
+        return self._cells[worker * _LINE + _SENT]
+
+    def is_busy(self, worker: int) -> bool:
+        return self._cells[worker * _LINE + _SENT] != self._cells[worker * _LINE + _DONE]
+
+    def forget(self, worker: int) -> None:
+        """Drop the order or the reply of a worker that is gone."""
+        at = worker * _LINE
+        self._cells[at + _DONE] = self._cells[at + _SEEN] = self._cells[at + _SENT]
+
+    def ring_again(self) -> None:
+        """Make up for a `ring` that was interrupted. The core's cannot be."""
+        for worker in range(len(self._semaphores) - 1):
+            if self.is_busy(worker):
+                self._semaphores[worker].post()
 
     def close(self) -> None:
-        self.ends[0].close()
-        vars(self).clear()  # Drops the mapping.
-
-
-class FileBell:
-    """A descriptor, whose system calls order the shared memory. A `Waiter` can wait for any of many."""
-
-    def __init__(self) -> None:
-        self.ends = [Descriptor(fd) for fd in system.open_bell()]
-
-    def fileno(self) -> int:
-        return self.ends[0].fd
-
-    def ring(self, word: int) -> None:
-        os.write(self.ends[-1].fd, word.to_bytes(8, "little"))
-
-    def read(self) -> int:
-        """Return the word of a bell that has rung."""
-        return int.from_bytes(os.read(self.ends[0].fd, 8), "little")
-
-    def take(self, timeout: float | None) -> int:
-        """Return the word, or 0 if `timeout` seconds pass."""
-        return self.read() if self._waiter.wait(timeout) else 0
-
-    @functools.cached_property
-    def _waiter(self) -> "Waiter":
-        waiter = Waiter()
-        waiter.add(self)
-        return waiter
-
-    def close(self) -> None:
-        for end in self.ends:
-            end.close()
-
-
-Bell = SemaphoreBell | FileBell
-
-
-class Waiter:
-    """Waits for any of several `FileBell` objects."""
-
-    def __init__(self) -> None:
-        self._poller = select.poll()
-        self._spinner = _Spinner(functools.partial(self._poller.poll, 0), [])
-
-    def add(self, bell: FileBell) -> None:
-        self._poller.register(bell, select.POLLIN)
-
-    def remove(self, bell: FileBell) -> None:
-        self._poller.unregister(bell)
-
-    def wait(self, timeout: float | None) -> list[tuple[int, int]]:
-        """Return (descriptor, event) for each bell that has rung; nothing if `timeout` seconds pass."""
-        events = self._poller.poll(0)
-        if events or timeout == 0:
-            return events
-        return self._spinner.spin() or self._poller.poll(None if timeout is None else timeout * 1000)
+        for handle in self.handles:
+            handle.close()
+        self.__dict__ = {"_file": self._file, "_semaphores": []}  # Drops the mappings.

@@ -1,33 +1,58 @@
-"""What a vector env and a pool have in common: a fleet, its spaces, and calls on its envs."""
+"""What a vector env and a pool have in common: a supervisor, the spaces, and calls on the envs."""
 
-import numbers
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+import errno
+import functools
+import multiprocessing.util
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.error import ClosedEnvironmentError, ResetNeeded
+from gymnasium.error import ResetNeeded
 from gymnasium.vector.utils import batch_space
-from multiprocess.util import Finalize
 
 from vecrt.batching import pickling, spaces
-from vecrt.batching.layout import Layout
 from vecrt.batching.packing import packed_space
 from vecrt.supervisor import stats
 from vecrt.supervisor.backend import Backend
-from vecrt.supervisor.supervisor import Fleet
-from vecrt.vector.options import Options
+from vecrt.supervisor.local import local_backend
+from vecrt.supervisor.options import Options
+from vecrt.supervisor.process import CLOSE_SECONDS
+from vecrt.supervisor.supervisor import Supervisor
+from vecrt.system import native, openmp
+from vecrt.vector import arguments
+from vecrt.vector.arguments import Indices, ResetOptions, Seeds
+from vecrt.worker.board import Board
 from vecrt.worker.factories import Factory
-from vecrt.worker.protocol import CALL, SLOT_SHIFT, Order, Reset, request
+from vecrt.worker.protocol import Order, request
+from vecrt.worker.snapshots import Snapshot
 
-Indices = int | Iterable[int] | None
-Seeds = int | Sequence[int | None] | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_LIMIT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.EFBIG)
 
 
-class Client:
-    """The caller's side of a fleet. Subclasses decide when envs step and how results are batched."""
+def supervised(method: _Method) -> _Method:
+    """Put a public method between the supervisor's `begin` and `end`. Such methods do not call each other."""
 
+    @functools.wraps(method)
+    def call(self: "Base", /, *args: Any, **kwargs: Any) -> Any:
+        supervisor = self._supervisor
+        supervisor.begin()
+        try:
+            result = method(self, *args, **kwargs)
+        except Exception:
+            supervisor.check_open()  # Another thread may have closed it under this one.
+            raise
+        supervisor.end()
+        return result
+
+    return cast(_Method, call)
+
+
+class Base:
+    """A subclass calls `_open`, and implements `_settle`. It may override `_backend` and `_batch_size`."""
+
+    _any_bounds: ClassVar[bool] = False  # Whether the envs' action spaces may differ in their bounds.
     closed = False
     num_envs: int
     single_observation_space: Space[Any]
@@ -35,32 +60,55 @@ class Client:
     observation_space: Space[Any]
     action_space: Space[Any]
 
-    def _open(
-        self, factories: list[Factory], backend: Backend, options: Options, slots: int, batch_size: int
-    ) -> None:
-        self._fleet = fleet = Fleet(factories, backend, options)
-        # Unlike `atexit`, this runs before `multiprocess` joins its children, and never in a forked child.
-        self._finalizer = Finalize(self, fleet.close, exitpriority=10)
+    def _backend(self, factories: list[Factory], options: Options) -> Backend:
+        return local_backend(factories, options)
+
+    def _batch_size(self) -> int:
+        return self.num_envs
+
+    def _settle(self, call: str) -> None:
+        """Bring every worker to rest, or raise if `call` cannot be made now."""
+        raise NotImplementedError
+
+    def _open(self, factories: list[Factory], options: Options, slots: int) -> None:
+        self.closed = True
         try:
-            found = fleet.start(slots)
-            plan = fleet.board.plan
-            self.single_observation_space = plan.observation_space
-            self.single_action_space = plan.action_space
-            self.action_space = batch_space(plan.action_space, batch_size)
-            mode = options.observation_mode
-            batched = spaces.batched_observation_space(found.observation_spaces[:batch_size], mode)
-            self.observation_space = packed_space(plan.observation_space, batched) if plan.packed else batched
-        except BaseException:
-            self.closed = True
-            self._finalizer()
+            self._supervisor = Supervisor(self._backend(factories, options), options, type(self).__name__)
+            # Unlike `atexit`, this also runs at the end of a pool's child, and never in a mere fork.
+            self._finalizer = multiprocessing.util.Finalize(self, self._supervisor.close, exitpriority=20)
+            self._describe(options, *self._supervisor.start(slots, self._any_bounds))
+        except BaseException as error:
+            getattr(self, "_finalizer", dict)()
+            if isinstance(error, OSError) and error.errno in _LIMIT_ERRORS:
+                error.strerror = (
+                    f"{error.strerror}. This process is limited to {native.describe_limits() or 'what is free'}: "
+                    "raise the limit, or use fewer workers or envs"
+                )
             raise
-        self.num_envs = len(factories)
+        self._pulse = openmp.Calmer().pulse if options.calm_openmp and self._processes else dict
+        self.closed = False
+
+    def _describe(
+        self, options: Options, found: list[Any], metadata: dict[str, Any], render_mode: Any
+    ) -> None:
+        self._board: Board = self._supervisor.board
+        self._plan = plan = self._board.plan
+        self.num_envs, self.agents = plan.edges[-1], plan.agents
+        self._count, self._signatures = len(found), [own.signature for own in found]
+        self._worker_of = [worker for worker, span in enumerate(self._supervisor.spans) for _ in span]
+        self.single_observation_space, self.single_action_space = plan.observation_space, plan.action_space
+        size = self._batch_size()
+        self.action_space = batch_space(plan.action_space, size)
+        by_row = [own.observation_space for own in found for _ in range(own.size)]
+        batched = spaces.batched_observation_space(by_row[:size], options.observation_mode)
+        self.observation_space = packed_space(plan.observation_space, batched) if plan.packed else batched
+        if plan.reward_space is not None:
+            self.reward_space = self.single_reward_space = plan.reward_space
         self.autoreset_mode = options.autoreset_mode
-        self.metadata = {**found.metadata, "autoreset_mode": options.autoreset_mode}
-        self.render_mode = found.render_mode
-        self._processes = backend.processes()
-        self._action_layout = Layout(plan.action_space, "actions")
-        self._worker_of = [worker for worker, span in enumerate(fleet.spans) for _ in span]
+        self.metadata = {**metadata, "autoreset_mode": options.autoreset_mode}
+        self.render_mode = render_mode
+        self._processes = self._supervisor.backend.processes()
+        self._was_reset = False
 
     def __enter__(self) -> Self:
         return self
@@ -71,32 +119,34 @@ class Client:
     @property
     def num_workers(self) -> int:
         """Into how many groups the envs are divided, counting one that the caller steps."""
-        return len(self._fleet.spans)
+        return len(self._supervisor.spans)
 
     @property
     def processes(self) -> list[Any]:
         """The worker processes on this machine."""
-        return self._processes if self._fleet.broken else self._fleet.backend.processes()
+        return self._supervisor.backend.processes() or self._processes
 
     def stats(self) -> list[stats.WorkerStats]:
         """Time, restarts and memory for each worker."""
-        self._check_open()
-        return stats.measure(self._fleet)
+        self._supervisor.check_open()
+        return stats.measure(self._supervisor)
 
+    @supervised
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read the attribute if it is not callable."""
-        return self._call(None, name, args, kwargs)
+        return self._ask("call_async", self._choose(None), self._call_order(name, args, kwargs))
 
+    @supervised
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Read an attribute of every env, or of those in `indices`. As in Gymnasium, a method is called."""
-        return self._call(indices, name, (), {})
+        return self._ask("call_async", self._choose(indices), self._call_order(name, (), {}))
 
+    @supervised
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
         """Set an attribute of every env, or of those in `indices`. A list or tuple has one value per env.
 
         An env that is rebuilt gets its value again.
         """
-        self._check_open()
         envs = self._choose(indices)
         if not isinstance(values, list | tuple):
             values = [values] * len(envs)
@@ -107,39 +157,74 @@ class Client:
             )
         pickled = dict(zip(envs, map(pickling.dumps, values)))
         self._ask("set_attr", envs, lambda own: request("set", own, name, [pickled[env] for env in own]))
-        self._fleet.replies.clear()  # A pool would take them for those of its next steps.
-        assert self._fleet.ledger is not None
         for env, value in pickled.items():
-            attributes = self._fleet.ledger.attributes[env]
-            attributes.pop(name, None)  # They are applied again in the order in which they were set.
+            attributes = self._supervisor.histories[env].attributes
+            attributes.pop(name, None)
             attributes[name] = value
 
-    def _call(self, indices: Indices, name: str, args: Any, kwargs: Any) -> tuple[Any, ...]:
-        envs = self._choose(indices)
-        return self._results(envs, self._ask("call_async", envs, self._call_order(name, args, kwargs)))
+    @supervised
+    def apply(self, function: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
+        """Return `function(env)` for every env, or for those in `indices`. It runs in the workers."""
+        if not callable(function):
+            raise TypeError(f"`apply` takes a function of an env, got {function!r:.80}")
+        pickled = arguments.pickled("function", function)
+        return self._ask("apply", self._choose(indices), lambda own: request("apply", own, pickled))
 
-    def _apply(self, indices: Indices, function: Callable[[Any], Any]) -> tuple[Any, ...]:
-        """Return `function(env)` for each env, run in its worker."""
+    @supervised
+    def set_reset_options(self, options: ResetOptions, indices: Indices = None) -> None:
+        """Give every later autoreset these `options`: a dict, a list with one for each env, or None to clear."""
+        if self._plan.kind == "batched":
+            raise ValueError("a batched env resets its own rows, so its autoresets cannot be given options")
+        if not isinstance(options, list | tuple | None) and not hasattr(options, "keys"):
+            raise TypeError(f"`options` must be a dict, a list of them or None, got {options!r:.80}")
         envs = self._choose(indices)
-        return self._results(envs, self._ask("call_async", envs, lambda own: request("apply", own, function)))
+        values = [
+            x if x is None else arguments.pickled("options", x)
+            for x in arguments.option_list(options, len(envs))
+        ]
+        pickled = dict(zip(envs, values))
+        self._ask(
+            "set_reset_options", envs, lambda own: request("set_options", own, [pickled[x] for x in own])
+        )
+        for env, value in pickled.items():
+            self._supervisor.histories[env].options = value
+
+    @supervised
+    def snapshot(self, indices: Indices = None) -> tuple[Any, ...]:
+        """Return a picklable state of every env, or of those in `indices`, for `restore`."""
+        self._check_in_step(was_reset=True)
+        return self._ask("snapshot", self._choose(indices), lambda own: request("snapshot", own))
+
+    def _checked_states(self, states: Sequence[Any], indices: Indices) -> dict[int, bytes]:
+        envs = self._choose(indices)
+        if isinstance(states, Snapshot):
+            states = [states] * len(envs)
+        if not isinstance(states, Sequence) or len(states) != len(envs):
+            raise ValueError(f"`states` must have one state for each of {len(envs)} envs, got {states!r:.80}")
+        if len(set(envs)) != len(envs):
+            raise ValueError(f"`indices` names an env twice: {envs}")
+        for env, state in zip(envs, states):
+            if not isinstance(state, Snapshot):
+                raise TypeError(f"expected a state from `snapshot` for env {env}, got {state!r:.80}")
+            if state.signature != self._signatures[env]:
+                raise ValueError(
+                    f"this is a state of {state.signature}, but env {env} is {self._signatures[env]}"
+                )
+        return {env: state.data for env, state in zip(envs, states)}
 
     @staticmethod
     def _call_order(name: str, args: Any, kwargs: Any) -> Callable[[list[int]], Order]:
         if name in ("reset", "step", "close"):
             raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
-        arguments = pickling.dumps((args, kwargs))
-        return lambda own: request("call", own, name, arguments)
+        pickled = pickling.dumps((args, kwargs))
+        return lambda own: request("call", own, name, pickled)
 
-    def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> dict[int, Any]:
-        """Send each worker `make(its envs)`, and return the replies."""
+    def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
+        """Send each worker `make(its envs)`, and return each env's result."""
+        orders = self._orders(envs, make)
         self._settle(call)
-        self._fleet.post(self._orders(envs, make))
-        self._fleet.collect(None)
-        return self._fleet.replies
-
-    def _settle(self, call: str) -> None:
-        """Bring every worker to rest and clear the replies, or raise if `call` cannot be made now."""
-        raise NotImplementedError
+        self._supervisor.submit(orders)
+        return self._results(envs, self._supervisor.wait() or {})
 
     def _orders(self, envs: list[int], make: Callable[[list[int]], Order]) -> dict[int, Order]:
         shares: dict[int, list[int]] = {}
@@ -148,64 +233,52 @@ class Client:
         return {worker: make(own) for worker, own in shares.items()}
 
     def _results(self, envs: list[int], replies: dict[int, Any]) -> tuple[Any, ...]:
-        results = {worker: iter(pickling.loads(replies.pop(worker))) for worker in list(replies)}
-        return tuple(pickling.loads(next(results[self._worker_of[env]])) for env in envs)
+        results = {worker: iter(pickling.loads(message)) for worker, message in replies.items()}
+        found = [next(results[self._worker_of[env]]) for env in envs]
+        try:
+            return tuple(map(pickling.loads, found))
+        except Exception:
+            self._supervisor.end()  # Only this call has failed.
+            raise
 
     def _choose(self, indices: Indices) -> list[int]:
-        if indices is None:
-            return list(range(self.num_envs))
-        envs = [operator.index(env) for env in (indices if isinstance(indices, Iterable) else [indices])]
-        for env in envs:
-            if not 0 <= env < self.num_envs:
-                raise IndexError(f"there is no env {env}: the envs are 0 to {self.num_envs - 1}")
-        return envs
+        return arguments.choose(indices, self._count)
 
-    def _seed_list(self, seed: Seeds) -> list[int | None]:
-        if seed is None:
-            return [None] * self.num_envs
-        if isinstance(seed, numbers.Integral):
-            seed = range(int(seed), int(seed) + self.num_envs)
-        if not isinstance(seed, Sequence | np.ndarray):
-            raise TypeError(f"`seed` must be an integer, a list of them or None, got {seed!r}")
-        if len(seed) != self.num_envs:
-            raise ValueError(
-                "If seeds are passed as a list the length must match "
-                f"num_envs={self.num_envs} but got length={len(seed)}."
-            )
-        return [int(value) if isinstance(value, np.integer) else value for value in seed]
+    def _reset_payloads(
+        self, envs: Sequence[int], seed: Seeds, options: ResetOptions
+    ) -> dict[int, tuple[Any, bytes]]:
+        """By env: its seed, and the arguments of its reset."""
+        pairs = zip(
+            envs, arguments.seed_list(seed, envs, self._plan), arguments.option_list(options, len(envs))
+        )
+        return {
+            env: (own, arguments.pickled("options", self._reset_arguments(own, x))) for env, own, x in pairs
+        }
 
-    def _resets(self, seed: Seeds, options: dict[str, Any] | None) -> dict[int, Reset]:
-        pickled = None if options is None else pickling.dumps(options)
-        return {env: (own, pickled) for env, own in enumerate(self._seed_list(seed))}
+    def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
+        return {"seed": seed, "options": options}
 
-    def _post_reset(self, resets: dict[int, Reset], slot: int, previous: int) -> None:
-        fleet = self._fleet
-        assert fleet.ledger is not None
+    def _note_seeds(self, resets: dict[int, tuple[Any, bytes]]) -> dict[int, bytes]:
         for env, (seed, _) in resets.items():
             if seed is not None:
-                fleet.ledger.seeds[env] = seed
-        orders = {}
-        for worker, span in enumerate(fleet.spans):
-            own = {env: resets[env] for env in span if env in resets}
-            parts = request("reset", own, slot, previous).parts
-            orders[worker] = Order(CALL | slot << SLOT_SHIFT, parts)
-        fleet.needs_reset = None
-        fleet.post(orders)
+                self._supervisor.histories[env].seed = seed
+        return {env: payload for env, (_, payload) in resets.items()}
 
-    def _check_open(self) -> None:
-        if self.closed:
-            raise ClosedEnvironmentError(
-                f"Trying to operate on `{type(self).__name__}`, after a call to `close()`."
+    def _check_in_step(self, was_reset: bool = False) -> None:
+        if cause := self._supervisor.needs_reset:
+            raise ResetNeeded(f"the envs are out of step, so reset all of them. The cause: {cause}")
+        if was_reset and not self._was_reset:
+            raise ResetNeeded("the envs have not been reset yet, and the first reset must cover all of them")
+
+    def _refuse_ended(self, rows: np.ndarray, how: str) -> None:
+        if len(rows):
+            raise AssertionError(  # The type that `SyncVectorEnv` raises.
+                f"autoreset is disabled and the episodes of envs {rows.tolist()} have ended: reset them first, {how}"
             )
 
-    def _check_in_step(self) -> None:
-        if self._fleet.needs_reset:
-            raise ResetNeeded(
-                f"the envs are out of step, so reset all of them. The cause: {self._fleet.needs_reset}"
-            )
-
-    def _shut_down(self, grace: float) -> None:
+    def _shut_down(self, timeout: float | None, terminate: bool, finish: bool = False) -> None:
         self._processes = self.processes
         self.closed = True
+        self._supervisor.close(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout, finish)
         self._finalizer.cancel()
-        self._fleet.close(grace)
+        del self._board

@@ -1,72 +1,73 @@
 """Handing observations to the caller: as copies, as views, or by lending the slot itself."""
 
 import functools
-import mmap
 import os
 import weakref
+from typing import Any
 
 import numpy as np
 
-from vecrt.system import linux as system
+from vecrt.system import native
 from vecrt.worker.board import Board
 
 SLOTS = 6
 _SPARE_SLOTS = 2  # Never lent: one has the last step while the other takes the next.
 _LEND_BYTES = 1 << 20  # Below this, copying a leaf is faster than mapping it.
 
-_loans: "weakref.WeakValueDictionary[int, mmap.mmap]" = weakref.WeakValueDictionary()
+# By id: each loan, its slot, and the slots of its lender that are never to be used again.
+_loans: dict[int, tuple["weakref.ref[np.ndarray]", int, set[int]]] = {}
 
 
 class Lender:
     """Chooses the slot for each step, and gives the caller what the workers wrote there.
 
-    A large leaf is lent through a copy-on-write mapping. The caller's edits then stay out of the slot,
+    A large leaf is lent through a copy-on-write mapping of `file`. The caller's edits then stay out of the slot,
     which a masked reset or a restart may still need, and the slot is not reused while the mapping lives:
     every view, memoryview or tensor of it keeps it alive.
     """
 
-    def __init__(self, board: Board, fd: int | None, copy: bool) -> None:
-        self.slot = 0
-        self._board = board
-        self._slots = board.slots
-        self._copy = copy
-        self._fd = fd
-        self._offsets = board.layout.offsets(len(board.envs))
-        large = any(array.nbytes >= _LEND_BYTES for array in board.slots[0])
-        # Only Linux is known to show a file's current contents through a new private mapping.
-        self._lends = copy and fd is not None and large and system.is_linux()
-        self._lent: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+    def __init__(self, board: Board, file: Any, copy: bool) -> None:
+        self._board, self._file, self._copy, self._owner = board, file, copy, os.getpid()
+        large = any(leaf[0].nbytes >= _LEND_BYTES for leaf in board.leaves)
+        self._lends = copy and file is not None and large and native.LENDS
+        self.is_needed = self._lends or not copy
+        self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._retired: set[int] = set()
         if self._lends:
             _watch_forks()
 
-    def advance(self) -> int:
-        """Move on to a slot that neither has the last step nor is lent."""
-        if self._lends:
-            self.slot = next(slot for slot in range(SLOTS) if slot != self.slot and slot not in self._lent)
-        else:
-            self.slot ^= 1
-        return self.slot
+    def slot_after(self, last: int) -> int:
+        """A slot that neither has the last step nor is lent."""
+        return min(set(range(SLOTS)) - self._taken() - {last}) if self._lends else last ^ 1
 
-    def arrays(self) -> list[np.ndarray]:
-        """The array leaves of the current slot, for the caller."""
-        shared = self._slots[self.slot]
-        if not self._copy:
-            return [array[...] for array in shared]
-        if not self._lends or len(self._lent) >= SLOTS - _SPARE_SLOTS:
-            return list(map(np.ndarray.copy, shared))
-        assert self._fd is not None
+    def _taken(self) -> set[int]:
+        return self._retired.union(self._lent)
+
+    def leaves(self, slot: int) -> list[np.ndarray] | None:
+        """The array leaves of a slot for the caller, or None if they are to be copied."""
         board = self._board
-        loan = mmap.mmap(self._fd, board.slot_bytes, mmap.MAP_PRIVATE, offset=board.slot_start(self.slot))
-        self._lent[self.slot] = _loans[id(loan)] = loan
+        shared = [leaf[slot] for leaf in board.leaves]
+        if not self._copy:
+            return shared
+        if not self._lends or len(self._taken()) >= SLOTS - _SPARE_SLOTS:
+            return None
+        self._lent[slot] = loan = native.map_file(
+            self._file, board.slot_bytes, board.slot_start(slot), private=True
+        )
+        _loans[id(loan)] = weakref.ref(loan, functools.partial(_loans.pop, id(loan))), slot, self._retired
         return [
-            np.ndarray(own.shape, own.dtype, loan, offset) if own.nbytes >= _LEND_BYTES else own.copy()
-            for own, offset in zip(shared, self._offsets)
+            np.ndarray(own.shape, own.dtype, loan, board.offsets[number])
+            if own.nbytes >= _LEND_BYTES
+            else own.copy()
+            for number, own in enumerate(shared)
         ]
 
     def close(self) -> None:
-        """Free the slots that the caller cannot see."""
-        if self._copy:
-            self._board.free(set(range(SLOTS)) - set(self._lent))
+        """Free the slots that the caller cannot see: a loan, or any process forked since, keeps the file open."""
+        board = self._board
+        if self._copy and self._file is not None and os.getpid() == self._owner:
+            for slot in set(range(board.plan.slots)) - self._taken():
+                native.free_pages(board.buffer[board.slot_start(slot) : board.slot_start(slot + 1)])
 
 
 @functools.cache
@@ -76,6 +77,6 @@ def _watch_forks() -> None:
 
 def _settle_loans() -> None:
     """Turn each loan into a real copy: a forked child may keep a batch that its parent drops."""
-    for loan in list(_loans.values()):
-        pages = np.frombuffer(loan, np.uint8)[:: mmap.PAGESIZE]
-        pages |= 0
+    for reference, slot, retired in list(_loans.values()):
+        if (loan := reference()) is not None and not native.own_pages(loan):
+            retired.add(slot)

@@ -1,46 +1,37 @@
 """A `gymnasium.vector.VectorEnv` that steps its envs in worker processes, in lockstep."""
 
-from collections.abc import Iterable
-from time import monotonic
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import logger
-from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.async_vector_env import AsyncState
 
-from vecrt.batching import columns
-from vecrt.batching.actions import checked_leaves
-from vecrt.batching.infos import batch_records
+from vecrt.batching import columns, pickling, rollouts
 from vecrt.batching.spaces import ObservationMode
-from vecrt.supervisor.backend import Backend
-from vecrt.supervisor.local import LocalBackend
-from vecrt.supervisor.supervisor import CLOSE_SECONDS
-from vecrt.vector import lending
-from vecrt.vector.base import Client, Seeds
-from vecrt.vector.options import Options, check_factories, local_backend
-from vecrt.worker.board import ACTION_DTYPES
+from vecrt.supervisor.options import Options, check_count
+from vecrt.vector import arguments, lending
+from vecrt.vector.arguments import Indices, ResetOptions, Seeds
+from vecrt.vector.base import Base, supervised
+from vecrt.worker.board import StepResult
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
-from vecrt.worker.protocol import DTYPE_SHIFT, SLOT_SHIFT, STEP, STEP_SENT, Order, Reset
-
-StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-
-_IDLE, _STEPPING = AsyncState.DEFAULT, AsyncState.WAITING_STEP
+from vecrt.worker.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, Order, request
 
 
-class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
+class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     """Gymnasium's `AsyncVectorEnv`, with many envs a worker and every space in shared memory.
 
-    With the same seeds and actions its results equal those of `SyncVectorEnv`.
+    With the same seeds and actions its results equal those of `SyncVectorEnv`. A factory may also return a
+    PettingZoo `ParallelEnv` or a `gymnasium.vector.VectorEnv`, which then owns several rows of the batch.
 
     Args:
         env_fns: Functions that each make an env. Each is called once, in its worker.
         shared_memory: Accepted for compatibility; shared memory is always used.
         copy: If true, observations are the caller's for ever. If false, arrays are views that are valid
             until the next step or reset.
-        context: The start method. The default forks when that is safe, and otherwise starts clean.
+        context: The start method. The default forks, unless that cannot work.
         daemon: The workers' flag. Envs may start processes either way.
         worker: Refused.
         observation_mode: "same", "different", or the batched and the single space.
@@ -51,11 +42,17 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
         caller_steps: The caller steps a share itself, in place of one worker. That share has no crash
             isolation and no timeout.
         graphs: "instances" for tuples of `GraphInstance`, "packed" for a `GraphBatch`.
+        agents: "rows" gives each agent of a multi-agent env a row, and "dict" gives Dicts by agent.
+        worker_env: Environment variables for the workers, or a function from a worker's number to them.
+        worker_init: Called with its number in each worker, before the factories.
+        calm_openmp: Keep torch's idle threads off the workers' cores while steps come often.
         step_timeout: Seconds after which one env's step or reset counts as hung.
         max_restarts: How often each env may be rebuilt after it crashed, hung or raised.
         recycle_steps: Replace a worker after this many steps.
-        recycle_bytes: Replace a worker whose resident memory passes this size.
+        recycle_bytes: Replace a worker that has gained this much resident memory.
     """
+
+    _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
 
     def __init__(
         self,
@@ -68,51 +65,32 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
         observation_mode: ObservationMode = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
-        *,
-        num_workers: int | None = None,
-        caller_steps: bool = False,
-        graphs: Literal["instances", "packed"] = "instances",
-        step_timeout: float | None = None,
-        max_restarts: int = 0,
-        recycle_steps: int | None = None,
-        recycle_bytes: int | None = None,
+        **keywords: Any,
     ) -> None:
         if worker is not None:
             raise ValueError(
                 "`worker` is not supported: it is tied to Gymnasium's private pipe protocol, which vecrt "
                 "does not use. Put the logic in an env wrapper, or choose an `autoreset_mode`."
             )
-        factories = check_factories(env_fns)
-        options = Options(
-            AutoresetMode(autoreset_mode),
-            observation_mode,
-            graphs,
-            step_timeout,
-            max_restarts,
-            max_concurrency,
-            recycle_steps,
-            recycle_bytes,
+        self.env_fns = arguments.check_factories(env_fns)
+        self.shared_memory, self.copy, self.context, self.daemon = shared_memory, copy, context, daemon
+        self.worker, self.observation_mode, self.max_concurrency = worker, observation_mode, max_concurrency
+        names = "copy", "context", "daemon", "observation_mode", "max_concurrency"
+        options = Options.of(
+            autoreset_mode=autoreset_mode, **{name: vars(self)[name] for name in names}, **keywords
         )
-        self.shared_memory, self.context, self.daemon, self.worker = shared_memory, context, daemon, worker
-        backend = local_backend(len(factories), options, num_workers, caller_steps, context, daemon)
-        self._start(factories, backend, options, copy)
-
-    def _start(self, factories: list[Factory], backend: Backend, options: Options, copy: bool) -> None:
-        self.env_fns, self.copy = factories, copy
-        self.observation_mode, self.max_concurrency = options.observation_mode, options.max_concurrency
-        self._open(factories, backend, options, lending.SLOTS, len(factories))
-        board = self._fleet.board
-        fd = backend.file.fd if isinstance(backend, LocalBackend) else None
+        self._open(self.env_fns, options, lending.SLOTS)
         # A restart reads the last slot, so the caller must not be able to edit it.
-        self._lender = lending.Lender(board, fd, copy or options.replaces)
-        self._state = _IDLE
-        self._timed_out: tuple[AsyncState, float] | None = None
-        self._was_reset = False
-        self._manual = options.autoreset_mode is AutoresetMode.DISABLED
-        self._workers = range(len(backend.spans))
-        # For each dtype of actions: their place on the board, and the orders for each slot.
-        self._routes: dict[np.dtype[Any], tuple[np.ndarray, list[dict[int, Order]]]] = {}
-        self._action_shape = None if board.action_shape is None else (self.num_envs, *board.action_shape)
+        self._lender = lending.Lender(self._board, self._supervisor.backend.file, copy or options.replaces)
+        self._rows = slice(0, self.num_envs)
+        self._slot = 0
+        self._usual = dict.fromkeys(range(self.num_workers), Order())
+        self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
+        self._timeout: tuple[int, float] | None = (
+            None  # Of the last wait, with its submission, if it ran out.
+        )
+        self._tally = rollouts.Tally(np.zeros(self.num_envs, np.bool_))
+        self._has_stepped = False  # Since the tally was last brought up to date.
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -122,159 +100,222 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
-    def reset(
-        self, *, seed: Seeds = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        """Reset every env, or those in `options["reset_mask"]`. An integer seeds env i with `seed + i`."""
-        self.reset_async(seed, options)
-        return self.reset_wait()
+    def step(self, actions: Any, mask: np.ndarray | None = None) -> StepResult:
+        """Step every env, or those in `mask`. Returns observations, rewards, terminations, truncations and infos.
 
-    def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
-        self._settle("reset_async")
-        if options is None or "reset_mask" not in options:
-            self._start_reset(self._resets(seed, options))
-            return
-        options = dict(options)
-        mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        if not mask.all():
+        An env outside the mask keeps its observation, with reward 0 and no flag.
+        """
+        before = self._supervisor.submissions
+        try:
+            self.step_async(actions) if mask is None else self.step_async(actions, mask)
+            return self.step_wait()
+        except BaseException:
+            self._give_up(before)
+            raise
+
+    @supervised
+    def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
+        supervisor, board = self._supervisor, self._board
+        if supervisor.activity or supervisor.needs_reset or not supervisor.is_idle:
+            self._settle("step_async", drops=True)
             self._check_in_step()
-            if not self._was_reset:
-                raise ResetNeeded("the first reset must cover every env, but `reset_mask` leaves some out")
-        self._start_reset({env: reset for env, reset in self._resets(seed, options).items() if mask[env]})
+        tasks: Any = STEP
+        if mask is not None:
+            self._check_in_step(was_reset=True)
+            tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
+        if self._is_manual:
+            self._check_none_ended(tasks)
+        sent = board.put_actions(actions, self._rows, self.num_envs)
+        orders = self._advance(board.divide_sent(sent, range(self._count)), 1) if sent else self._usual
+        self._pulse()
+        self._submit(tasks, orders, "step")
+        self._has_stepped = True
 
-    def _start_reset(self, resets: dict[int, Reset]) -> None:
-        previous = self._lender.slot
-        self._post_reset(resets, self._lender.advance(), previous)
-        self._state, self._was_reset = AsyncState.WAITING_RESET, True
-
-    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        self._wait(AsyncState.WAITING_RESET, timeout)
-        return self._read()
-
-    def step(self, actions: Any) -> StepResult:
-        """Step every env. Returns observations, rewards, terminations, truncations and infos."""
-        self.step_async(actions)
-        return self.step_wait()
-
-    def step_async(self, actions: Any) -> None:
-        fleet = self._fleet
-        if self._state is not _IDLE or fleet.pending or fleet.broken or fleet.needs_reset or self._timed_out:
-            self._settle("step_async")
-            self._check_in_step()
-        if self._manual:
-            self._check_no_env_ended()
-        route = self._routes.get(actions.dtype) if type(actions) is np.ndarray else None
-        if route is not None and actions.shape == self._action_shape:
-            route[0][...] = actions
-            fleet.post(route[1][self._lender.advance()])
-        else:
-            fleet.post(self._route(actions))
-        self._state = _STEPPING
-
-    def _route(self, actions: Any) -> dict[int, Order]:
-        """Check any form of actions, and return their orders."""
-        layout, fleet = self._action_layout, self._fleet
-        leaves = checked_leaves(layout, actions, self.num_envs)
-        array = leaves[0] if self._action_shape else None
-        if type(array) is np.ndarray and array.shape == self._action_shape and array.dtype in ACTION_DTYPES:
-            if array.dtype not in self._routes:
-                code = ACTION_DTYPES.index(array.dtype)
-                words = [STEP | slot << SLOT_SHIFT | code << DTYPE_SHIFT for slot in range(lending.SLOTS)]
-                orders = [dict.fromkeys(self._workers, Order(word)) for word in words]
-                self._routes[array.dtype] = fleet.board.actions(code), orders
-            place, orders = self._routes[array.dtype]
-            place[...] = array
-            return orders[self._lender.advance()]
-        messages = []
-        for span in fleet.spans:
-            encoder = columns.Encoder()
-            share = layout.build([leaf[span.start : span.stop] for leaf in leaves])
-            # Joined now, since the order may be sent again after the caller has changed its arrays.
-            messages.append([b"".join(encoder.finish((encoder.column([share]), None, None)))])
-        word = STEP_SENT | self._lender.advance() << SLOT_SHIFT
-        return {worker: Order(word, parts) for worker, parts in enumerate(messages)}
-
-    def _check_no_env_ended(self) -> None:
-        board = self._fleet.board
-        if board.terminated.any() or board.truncated.any():
-            ended = (board.terminated | board.truncated).nonzero()[0].tolist()
-            raise AssertionError(  # The type that `SyncVectorEnv` raises.
-                f"autoreset is disabled and the episodes of envs {ended} have ended: reset them first, "
-                "with options={'reset_mask': mask}"
-            )
-
+    @supervised
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        if self._state is _STEPPING and timeout is None and not self.closed:
-            self._state = _IDLE
-            self._fleet.collect_all()
-        else:
-            self._wait(_STEPPING, timeout)
-        observations, infos = self._read()
-        board = self._fleet.board
-        return observations, board.rewards.copy(), board.terminated.copy(), board.truncated.copy(), infos
+        replies = self._wait("step", timeout)
+        self._pulse()
+        return self._read(replies)
 
-    def _read(self) -> tuple[Any, dict[str, Any]]:
-        board, replies = self._fleet.board, self._fleet.replies
-        layout = board.layout
+    def _submit(
+        self, tasks: Any, orders: dict[int, Order], activity: str | None, resets: bool = False
+    ) -> None:
+        board, last = self._board, self._slot
+        self._supervisor.doubt()
+        self._slot = self._lender.slot_after(last) if self._lender.is_needed else last ^ 1
+        board.tasks[:], board.previous[:], board.slots[:] = tasks, last, self._slot
+        self._supervisor.submit(orders, activity, resets)
+
+    def _wait(self, activity: str, timeout: float | None) -> dict[int, Any]:
+        supervisor = self._supervisor
+        if supervisor.activity != activity:
+            raise NoAsyncCallError(
+                f"Calling `{activity}_wait` without any prior call to `{activity}_async`.", activity
+            )
+        if (replies := supervisor.wait(True, timeout)) is None:
+            self._timeout = supervisor.submissions, timeout or 0
+            supervisor.end()
+            raise WaitTimeout(f"The call to `{activity}_wait` has timed out after {timeout} second(s).")
+        return replies
+
+    def _read(self, replies: dict[int, Any]) -> StepResult:
+        leaves = self._lender.leaves(self._slot) if self._lender.is_needed else None
         if not any(replies.values()):
-            return layout.build(self._lender.arrays()), self._batch_infos([])
-        records, found = [], []
-        for worker in self._workers:
-            if message := replies[worker]:
-                own, groups = columns.read_header(message)
-                records += groups
-                found.append((own, message))
-        parts = self._lender.arrays()
-        if board.codecs:
-            ragged = [
-                codec.join([codec.decode(own[position], message) for own, message in found])
-                for position, codec in enumerate(board.codecs)
-            ]
-            parts = layout.interleave(parts, ragged)
-        return layout.build(parts), self._batch_infos(records)
+            return self._board.read(self._slot, self._rows, (), (), leaves, self._lists_infos)
+        messages = [message for _, message in sorted(replies.items()) if message]
+        return self._board.read_replies(
+            self._slot, self._rows, messages, leaves=leaves, as_list=self._lists_infos
+        )
 
-    def _batch_infos(self, records: list[Any]) -> Any:
-        return batch_records(records, self.num_envs) if records else {}
+    def _give_up(self, before: int) -> None:
+        """After an interrupt between the two halves of a call, nobody will wait for its results."""
+        if self._supervisor.activity and self._supervisor.submissions != before:
+            self._supervisor.doubt()
+
+    def _advance(self, payloads: dict[int, bytes], steps: int) -> dict[int, Order]:
+        return {
+            worker: request(
+                "advance",
+                {env: payloads[env] for env in span if env in payloads},
+                bool(steps),
+                observes=True,
+                steps=steps,
+            )
+            for worker, span in enumerate(self._supervisor.spans)
+        }
+
+    def _env_mask(self, name: str, mask: Any) -> np.ndarray:
+        alive = self._board.columns["alive"][self._slot] if self._plan.kind == "rows" else np.True_
+        return arguments.env_mask(name, mask, self._plan, ~alive)
+
+    def _check_none_ended(self, tasks: Any) -> None:
+        ended = self._board.columns["ended"][self._slot]
+        if ended.any():
+            stepping = np.repeat(np.broadcast_to(tasks == STEP, self._count), np.diff(self._plan.edges))
+            self._refuse_ended((ended & stepping).nonzero()[0], "with options={'reset_mask': mask}")
+
+    def reset(
+        self, *, seed: Seeds = None, options: ResetOptions = None, mask: np.ndarray | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset every env, or those in `mask` or `options["reset_mask"]`.
+
+        An integer seeds env i with `seed + i`, and a `SeedSequence` gives each an independent stream. A list of
+        seeds or of options has one entry for each env.
+        """
+        before = self._supervisor.submissions
+        try:
+            self.reset_async(seed, options) if mask is None else self.reset_async(seed, options, mask)
+            return self.reset_wait()
+        except BaseException:
+            self._give_up(before)
+            raise
+
+    @supervised
+    def reset_async(
+        self, seed: Seeds = None, options: ResetOptions = None, mask: np.ndarray | None = None
+    ) -> None:
+        name = "mask"
+        if mask is None and hasattr(options, "keys") and "reset_mask" in (options or ()):
+            options, name = dict(options or ()), "options['reset_mask']"  # type: ignore[arg-type]
+            mask = options.pop("reset_mask")
+        resets = self._reset_payloads(range(self._count), seed, options)
+        self._settle("reset_async", drops=True)
+        if mask is not None or name != "mask":
+            chosen = self._env_mask(name, mask)
+            if not chosen.any():
+                raise ValueError(
+                    f"`{name}` must contain a boolean array with at least one True value, got reset_mask={mask}"
+                )
+            resets = {env: reset for env, reset in resets.items() if chosen[env]}
+        self._check_may_keep(resets)
+        self._renew(RESET, self._note_seeds(resets), "reset")
+
+    @supervised
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        return self._read(self._wait("reset", timeout))[::4]
+
+    @supervised
+    def restore(self, states: Sequence[Any], indices: Indices = None) -> Any:
+        """Put states from `snapshot` into every env, or into those in `indices`. Returns all observations."""
+        payloads = self._checked_states(states, indices)
+        self._settle("restore", drops=True)
+        self._check_may_keep(payloads)
+        self._renew(RESTORE, payloads, None)
+        return self._read(self._supervisor.wait() or {})[0]
+
+    def _check_may_keep(self, renewed: dict[int, Any]) -> None:
+        if len(renewed) < self._count:
+            self._check_in_step(was_reset=True)
+
+    def _renew(self, task: int, payloads: dict[int, bytes], activity: str | None) -> None:
+        chosen = np.isin(np.arange(self._count), list(payloads))
+        tally = self._current_tally()
+        self._submit(np.where(chosen, task, KEEP), self._advance(payloads, 0), activity, bool(chosen.all()))
+        self._was_reset = True
+        rows = np.repeat(chosen, np.diff(self._plan.edges))
+        tally.restart(rows)
+        tally.whole[rows] = task == RESET
+
+    def _current_tally(self) -> rollouts.Tally:
+        if self._has_stepped:
+            ended = self._board.columns["ended"][self._slot]
+            self._tally, self._has_stepped = rollouts.Tally(ended.copy()), False
+        return self._tally
+
+    @supervised
+    def rollout(self, policy: Callable[[Any], Any], steps: int) -> rollouts.Rollout:
+        """Take `steps` steps, with `policy(observations)` running in each worker on that worker's envs.
+
+        The policy is pickled anew in each call. With autoreset disabled, an env that ends is reset at once.
+        """
+        check_count("steps", steps, 1, optional=False)
+        if not callable(policy):
+            raise TypeError(f"`policy` must be a function from observations to actions, got {policy!r:.80}")
+        if self._is_manual and self._plan.kind == "batched":
+            raise ValueError(
+                "a batched env whose autoreset is disabled cannot be reset row by row in a rollout"
+            )
+        order = request("roll", arguments.pickled("policy", policy), steps, observes=True, steps=steps)
+        self._settle("rollout", drops=True)
+        self._check_in_step(was_reset=True)
+        if self._is_manual:
+            self._check_none_ended(STEP)
+        tally = self._current_tally()
+        self._submit(STEP, dict.fromkeys(self._usual, order), None)
+        replies = sorted((self._supervisor.wait() or {}).items())
+        shares = [pickling.loads(columns.read_header(message)[2]) for _, message in replies]
+        return tally.count(rollouts.side_by_side(self._board.layout, shares))
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
+    @supervised
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        orders = self._orders(self._choose(None), self._call_order(name, args, kwargs))
         self._settle("call_async")
-        self._fleet.post(self._orders(self._choose(None), self._call_order(name, args, kwargs)))
-        self._state = AsyncState.WAITING_CALL
+        self._supervisor.submit(orders, "call")
 
+    @supervised
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        self._wait(AsyncState.WAITING_CALL, timeout)
-        return self._results(self._choose(None), self._fleet.replies)
+        return self._results(self._choose(None), self._wait("call", timeout))
 
-    def _wait(self, state: AsyncState, timeout: float | None) -> None:
-        if self._state is not state or self.closed:
-            self._check_open()
-            self._fleet.check()
-            if self._timed_out is None or self._timed_out[0] is not state:
-                name = state.value
-                raise NoAsyncCallError(
-                    f"Calling `{name}_wait` without any prior call to `{name}_async`.", name
-                )
-        self._state, self._timed_out = _IDLE, None
-        if not self._fleet.collect(timeout):
-            assert timeout is not None
-            self._timed_out = state, timeout
-            raise WaitTimeout(f"The call to `{state.value}_wait` has timed out after {timeout} second(s).")
-
-    def _settle(self, call: str) -> None:
-        self._check_open()
-        self._fleet.check()
-        waiting, patience = self._timed_out or (self._state, None)
-        # Workers may still be busy with a call that timed out, or that failed in another worker. Its
-        # results are dropped, so that they are never taken for those of a later call.
-        if self._state is not _IDLE or not self._fleet.drain(patience):
+    def _settle(self, call: str, drops: bool = False) -> None:
+        """A call that moves the envs on `drops` a step that timed out. Any other leaves it to be waited for."""
+        supervisor, patience = self._supervisor, None
+        waiting = supervisor.activity
+        if (
+            waiting
+            and self._timeout
+            and self._timeout[0] == supervisor.submissions
+            and (drops or waiting == "call")
+        ):
+            patience = self._timeout[1]
+        # Workers may also still be busy with a call that failed in another worker.
+        if (waiting and patience is None) or not supervisor.drain(patience):
             raise AlreadyPendingCallError(
-                f"Calling `{call}` while waiting for a pending call to `{waiting.value}` to complete.",
-                waiting.value,
+                f"Calling `{call}` while waiting for a pending call to `{waiting}` to complete.",
+                waiting or "",
             )
-        self._timed_out = None
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
         """Close the envs, and end the workers and every process that the envs started.
@@ -284,36 +325,16 @@ class AsyncVectorEnv(Client, VectorEnv[Any, Any, np.ndarray]):
         super().close(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        if not hasattr(self, "_lender"):
+        if (lender := vars(self).pop("_lender", None)) is None:
             return
-        grace = 0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout
-        deadline = monotonic() + grace
+        waiting = self._supervisor.activity if self._supervisor.is_sound else None
+        has_timed_out = self._timeout and self._timeout[0] == self._supervisor.submissions
         try:
-            if self._state is not _IDLE:
-                logger.warn(
-                    f"Calling `close` while waiting for a pending call to `{self._state.value}` to complete."
-                )
-                self._fleet.finish(grace / 2)
+            if waiting and not has_timed_out and not self._lists_infos:
+                logger.warn(f"Calling `close` while waiting for a pending call to `{waiting}` to complete.")
         finally:
-            self._shut_down(max(0.0, deadline - monotonic()))
-            self._lender.close()
-            self._routes.clear()
-            del self._lender
+            self._shut_down(timeout, terminate, finish=bool(waiting) and not has_timed_out)
+            lender.close()
 
     def __del__(self) -> None:
         """Older Gymnasium closes here, also in a forked child. The finalizer does it in the owner alone."""
-
-
-def _checked_mask(mask: Any, n: int) -> np.ndarray:
-    if not isinstance(mask, np.ndarray):
-        raise TypeError(f"`options['reset_mask']` must be a numpy array, got {type(mask)}")
-    if mask.shape != (n,):
-        raise ValueError(f"`options['reset_mask']` must have shape `({n},)`, got {mask.shape}")
-    if mask.dtype != np.bool_:
-        raise TypeError(f"`options['reset_mask']` must have `dtype=np.bool_`, got {mask.dtype}")
-    if not mask.any():
-        raise ValueError(
-            "`options['reset_mask']` must contain a boolean array with at least one True value, "
-            f"got reset_mask={mask}"
-        )
-    return mask

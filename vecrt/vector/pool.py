@@ -1,46 +1,47 @@
 """First-ready batches from more envs than a batch holds."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from time import monotonic
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
-from vecrt.batching import columns
-from vecrt.batching.actions import checked_leaves, unbatch
-from vecrt.batching.infos import batch_infos
 from vecrt.batching.records import Block, read_blocks
-from vecrt.supervisor.backend import Backend
-from vecrt.supervisor.supervisor import CLOSE_SECONDS
-from vecrt.vector.base import Client, Seeds
-from vecrt.vector.options import Options, check_count, check_factories, local_backend
+from vecrt.supervisor.clock import RunningClock
+from vecrt.supervisor.options import Options, check_count
+from vecrt.vector import arguments
+from vecrt.vector.arguments import Indices, ResetOptions, Seeds
+from vecrt.vector.base import Base, supervised
+from vecrt.vector.lending import Lender
+from vecrt.vector.statistics import EpisodeStatistics
+from vecrt.worker.board import StepResult
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
-from vecrt.worker.protocol import STEP_SENT, Order
+from vecrt.worker.protocol import RESET, RESTORE, STEP, Order, request
 
 
 @dataclass
 class _Arrival:
-    """One reply. Its envs from position `taken` on have not been handed out yet."""
+    """One reply. Its rows from position `taken` on have not been handed out yet."""
 
-    envs: list[int]
-    pieces: list[Any]
-    blocks: list[Block]
+    rows: np.ndarray
+    pieces: Sequence[Any] = ()
+    blocks: Sequence[Block] = ()
     taken: int = 0
 
 
-class Pool(Client):
-    """Steps each env as soon as it has an action, and returns the first `batch_size` that are ready.
+class Pool(Base):
+    """Steps each env as soon as it has an action, and returns the first `batch_size` rows that are ready.
 
-    It follows EnvPool's convention: `infos["env_id"]` says which env each row comes from, and the first
-    row of an env is its reset, with reward 0. Envs are handed out in the order in which they became ready,
-    so none starves. `observation_space` and `action_space` describe one batch.
+    It follows EnvPool's convention: `infos["env_id"]` has each row's number, from 0 to `num_envs`, and the first
+    result of an env is its reset, with reward 0. Envs are handed out in the order in which they became ready, so
+    none starves, and an env's rows come together. `observation_space` and `action_space` describe one batch.
 
-    The other arguments are those of `AsyncVectorEnv`.
+    With `episode_statistics`, `infos["episode"]` has the return "r", length "l" and seconds "t" of the episodes
+    that end. The other keywords are those of `AsyncVectorEnv`.
     """
 
     def __init__(
@@ -49,204 +50,253 @@ class Pool(Client):
         batch_size: int | None = None,
         num_workers: int | None = None,
         *,
-        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
-        context: str | None = None,
-        graphs: Literal["instances", "packed"] = "instances",
-        step_timeout: float | None = None,
-        max_restarts: int = 0,
-        recycle_steps: int | None = None,
-        recycle_bytes: int | None = None,
+        episode_statistics: bool = False,
+        **keywords: Any,
     ) -> None:
-        factories = check_factories(env_fns)
-        options = Options(
-            AutoresetMode(autoreset_mode),
-            graphs=graphs,
-            step_timeout=step_timeout,
-            max_restarts=max_restarts,
-            recycle_steps=recycle_steps,
-            recycle_bytes=recycle_bytes,
-        )
-        backend = local_backend(len(factories), options, num_workers, False, context, True, first_ready=True)
-        self._start(factories, backend, options, batch_size)
+        factories = arguments.check_factories(env_fns)
+        check_count("batch_size", batch_size, 1)
+        self._wanted_size = batch_size
+        self._open(factories, Options.of(num_workers=num_workers, **keywords), 2)
+        self._lender = Lender(self._board, self._supervisor.backend.file, True)
+        self._is_manual = self.autoreset_mode is AutoresetMode.DISABLED
+        self._env_of = np.repeat(np.arange(self._count), np.diff(self._plan.edges))
+        self._statistics = EpisodeStatistics(self._plan) if episode_statistics else None
+        self._clear()
 
-    def _start(self, factories: list[Factory], backend: Backend, options: Options, size: int | None) -> None:
-        n = len(factories)
-        check_count("batch_size", size, 1)
-        self.batch_size = n if size is None else size
-        if self.batch_size > n:
-            raise ValueError(f"`batch_size` is {size}, but there are only {n} envs")
-        if options.autoreset_mode is AutoresetMode.DISABLED:
-            raise ValueError("a pool cannot reset single envs, so its autoreset cannot be disabled")
-        self._open(factories, backend, options, 2, self.batch_size)
-        self._started = False
-        self._slots = np.zeros(n, np.int64)  # Each env alternates between two, like the vector env.
-        self._waiting: set[int] = set()
-        self._queued: dict[int, list[tuple[int, Any]]] = {}
-        self._running: dict[int, list[int]] = {}
+    def _batch_size(self) -> int:
+        self.batch_size = size = self._wanted_size or self.num_envs
+        sizes = sorted(set(np.diff(self._plan.edges).tolist()))
+        if size > self.num_envs:
+            raise ValueError(f"`batch_size` is {size}, but there are only {self.num_envs} envs")
+        if size < self.num_envs and (sizes[1:] or size % sizes[0]):
+            raise ValueError(
+                f"an env's rows come together, so every env needs as many, and `batch_size` must be a multiple of "
+                f"that: got {size}, for envs of {' or '.join(map(str, sizes))} rows"
+            )
+        return size
+
+    def _clear(self) -> None:
+        """A row waits for an action, has a task queued, is with its worker, or has arrived."""
+        self._waiting = np.zeros(self.num_envs, np.bool_)
+        self._queued_bytes = bytearray(self._count)
+        self._queued = np.frombuffer(self._queued_bytes, np.uint8)  # Each env's task.
+        self._payloads: dict[int, bytes] = {}
         self._arrivals: deque[_Arrival] = deque()
-        self._ready = 0
+        self._ready = self._idle = 0  # The rows that have arrived, and those that wait.
+        self._handed = b""  # The last batch's rows, while all of them wait.
 
-    def async_reset(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
-        """Reset every env, and drop the steps that are under way. `recv` returns the first observations."""
-        self._check_open()
-        fleet = self._fleet
-        fleet.check()
-        resets = self._resets(seed, options)
-        fleet.drain(None)
-        for state in (self._waiting, self._queued, self._arrivals):
-            state.clear()
-        self._ready, self._started = 0, True
-        self._slots[:] = 0
-        self._running = {worker: list(span) for worker, span in enumerate(fleet.spans)}
-        self._post_reset(resets, 0, 0)
+    @supervised
+    def async_reset(self, seed: Seeds = None, options: ResetOptions = None, env_id: Any = None) -> None:
+        """Reset every env, and drop the steps that are under way. `recv` returns the first observations.
 
+        With `env_id` it resets only those envs, in place of their next action; lists then go by them.
+        """
+        if env_id is None:
+            resets = self._reset_payloads(range(self._count), seed, options)
+            self._renew_all(RESET, self._note_seeds(resets))
+        else:
+            rows, envs = self._waiting_rows(env_id)
+            resets = self._reset_payloads(envs.tolist(), seed, options)
+            self._give(rows, envs, RESET, self._note_seeds(resets))
+
+    @supervised
+    def restore(self, states: Sequence[Any], indices: Indices = None) -> None:
+        """As `async_reset`, with states from `snapshot`."""
+        payloads = self._checked_states(states, indices)
+        if indices is None:
+            self._renew_all(RESTORE, payloads)
+        else:
+            self._give(
+                *self._waiting_rows(np.isin(self._env_of, list(payloads)).nonzero()[0]), RESTORE, payloads
+            )
+
+    def _renew_all(self, task: int, payloads: dict[int, bytes]) -> None:
+        supervisor = self._supervisor
+        supervisor.demand_reset("a reset did not get to its end")  # Until its orders are out.
+        supervisor.drain()
+        supervisor.doubt()
+        self._clear()
+        self._was_reset, self._idle = True, self.num_envs
+        self._give(np.arange(self.num_envs), np.arange(self._count), task, payloads, resets=True)
+
+    @supervised
     def send(self, actions: Any, env_id: Iterable[int]) -> None:
-        """Give the envs `env_id` one action each. They must have come from `recv`, and have none yet."""
-        self._check_running()
-        envs = self._choose(env_id)
-        if len(set(envs)) != len(envs):
-            raise ValueError(f"`env_id` names an env twice: {envs}")
-        if not self._waiting.issuperset(envs):
-            others = [env for env in envs if env not in self._waiting]
-            raise ValueError(f"envs {others} are not waiting for an action: send only to envs from `recv`")
-        layout = self._action_layout
-        batch = layout.build(checked_leaves(layout, actions, len(envs)))
-        # Through a message and back, which refuses what cannot be sent and copies what has to be queued.
-        encoder = columns.Encoder()
-        column = encoder.column([batch])
-        batch = columns.decode(column, b"".join(encoder.finish(None)))[0]
-        self._waiting.difference_update(envs)
-        for env, action in zip(envs, unbatch(layout.space, batch, len(envs))):
-            self._queued.setdefault(self._worker_of[env], []).append((env, action))
-        if not self._queued.keys().isdisjoint(self._running):
-            self._receive(0)  # A worker that has finished can take its new actions now.
-        self._dispatch()
+        """Give the rows `env_id` one action each. They must have come from `recv`, and have none yet."""
+        rows, envs = self._waiting_rows(env_id)
+        board = self._board
+        if self._is_manual:
+            self._refuse_ended(
+                rows[board.columns["ended"][self._slots_of(rows), rows]], "with async_reset(env_id=ids)"
+            )
+        sent = board.put_actions(actions, rows, len(rows))
+        self._pulse()
+        self._give(rows, envs, STEP, board.divide_sent(sent, envs.tolist()) if sent else {})
 
-    def recv(
-        self, timeout: float | None = None
-    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+    def _waiting_rows(self, env_id: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, and their envs."""
+        self._check_running()
+        if type(env_id) is np.ndarray and env_id.dtype == np.int32 and env_id.tobytes() == self._handed:
+            rows = env_id.astype(np.intp).ravel()
+        else:
+            rows = np.array(arguments.choose(env_id, self.num_envs), np.intp)
+            if len(np.unique(rows)) != len(rows):
+                raise ValueError(f"`env_id` names an env twice: {rows.tolist()}")
+            if others := rows[~self._waiting[rows]].tolist():
+                raise ValueError(
+                    f"envs {others} are not waiting for an action: send only to envs from `recv`"
+                )
+        if self._count == self.num_envs:
+            return rows, rows
+        owners, edges = self._env_of[rows], self._plan.edges
+        envs = owners[np.diff(owners, prepend=-1) != 0]
+        if not np.array_equal(rows, [row for env in envs for row in range(edges[env], edges[env + 1])]):
+            raise ValueError(
+                "`env_id` must have all the rows of an env together and in order, as `recv` gives them"
+            )
+        return rows, envs
+
+    def _give(
+        self, rows: Any, envs: Any, task: int, payloads: dict[int, bytes], resets: bool = False
+    ) -> None:
+        self._supervisor.doubt()
+        self._waiting[rows], self._queued[envs], self._handed = False, task, b""
+        self._idle -= len(rows)
+        self._payloads.update(payloads)
+        if self._statistics and task != STEP:
+            self._statistics.restart(rows)
+        if self._dispatch(resets):
+            self._receive(0)  # A worker that has finished can take its new tasks now.
+            self._dispatch()
+
+    def _dispatch(self, resets: bool = False) -> bool:
+        """Give idle workers their queued tasks. Returns whether some are left."""
+        supervisor, board, orders, is_left = self._supervisor, self._board, {}, False
+        for worker, span in enumerate(supervisor.spans):
+            start, stop = span.start, span.stop
+            if not (count := len(span) - self._queued_bytes.count(0, start, stop)):
+                continue
+            if supervisor.is_busy(worker):
+                is_left = True
+                continue
+            tasks, slots = self._queued[start:stop], board.slots[start:stop]
+            steps = self._queued_bytes.count(STEP, start, stop) / len(span)
+            board.tasks[start:stop], board.previous[start:stop] = tasks, slots
+            slots ^= 1 if count == len(span) else tasks != 0  # Each env alternates between two.
+            tasks[:] = 0
+            own = (
+                {env: self._payloads.pop(env) for env in span if env in self._payloads}
+                if self._payloads
+                else {}
+            )
+            orders[worker] = (
+                request("advance", own, bool(steps), observes=True, steps=steps)
+                if own
+                else Order(steps=steps)
+            )
+        if orders:
+            supervisor.submit(orders, resets=resets)
+        return is_left
+
+    @supervised
+    def recv(self, timeout: float | None = None) -> StepResult:
         """Return the next batch. After a `TimeoutError` nothing is lost, and it can be called again."""
         self._check_running()
-        if self.num_envs - len(self._waiting) < self.batch_size:
+        if self.num_envs - self._idle < self.batch_size:
             raise RuntimeError(
-                f"`recv` could never be filled: {len(self._waiting)} of the {self.num_envs} envs are waiting "
+                f"`recv` could never be filled: {self._idle} of the {self.num_envs} envs are waiting "
                 f"for `send`, and batch_size is {self.batch_size}"
             )
-        deadline = None if timeout is None else monotonic() + timeout
-        if self._running and self._ready >= self.batch_size:
+        self._supervisor.doubt()
+        clock = None if timeout is None else RunningClock(longest=timeout)
+        if self._ready >= self.batch_size and any(self._queued_bytes):
             self._receive(0)
-        self._dispatch()
+            self._dispatch()
         while self._ready < self.batch_size:
-            arrived = self._receive(None if deadline is None else max(0.0, deadline - monotonic()))
+            arrived = self._receive(None if clock is None or timeout is None else max(0.0, timeout - clock()))
             self._dispatch()
             if not arrived:
+                self._supervisor.end()
                 raise WaitTimeout(f"The call to `recv` has timed out after {timeout} second(s).")
+        self._pulse()
         return self._take()
 
-    def step(
-        self, actions: Any, env_id: Iterable[int]
-    ) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]:
+    def step(self, actions: Any, env_id: Iterable[int]) -> StepResult:
         """`send`, then `recv`."""
         self.send(actions, env_id)
         return self.recv()
 
-    def _dispatch(self) -> None:
-        orders = {}
-        for worker in [worker for worker in self._queued if worker not in self._running]:
-            envs, actions = map(list, zip(*self._queued.pop(worker)))
-            self._slots[envs] ^= 1
-            slots = self._slots[envs].tolist()
-            encoder = columns.Encoder()
-            parts = encoder.finish((encoder.column(actions), envs, slots))
-            orders[worker] = Order(STEP_SENT, parts, envs=envs, slots=slots)
-            self._running[worker] = envs
-        if orders:
-            self._fleet.post(orders)
-
     def _receive(self, timeout: float | None) -> bool:
         """Queue the replies that are there, after waiting up to `timeout` for one."""
-        fleet = self._fleet
-        arrived = fleet.collect(timeout, until_one=True)
-        for worker, reply in fleet.replies.items():
-            if worker not in self._running:
-                continue
-            arrival = _Arrival(self._running.pop(worker), [], [])
-            if reply:
-                message = bytes(reply)  # The worker may get another order before these envs are handed out.
-                found, records = columns.read_header(message)
-                arrival.pieces = [
-                    codec.decode(part, message) for codec, part in zip(fleet.board.codecs, found)
-                ]
+        board, spans = self._board, self._supervisor.spans
+        replies = self._supervisor.wait(False, timeout) or {}
+        for worker, message in replies.items():
+            own = board.rows(spans[worker])
+            tasks = board.tasks[own] if self._count == self.num_envs else board.tasks[self._env_of[own]]
+            arrival = _Arrival(tasks.nonzero()[0] + own.start)
+            if message:
+                # A copy, since the worker may get another order before these rows are handed out.
+                arrival.pieces, records = board.open_reply(bytes(message))
                 arrival.blocks = read_blocks(records)
             self._arrivals.append(arrival)
-            self._ready += len(arrival.envs)
-        fleet.replies.clear()
-        return arrived
+            self._ready += len(arrival.rows)
+        return bool(replies)
 
-    def _take(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        board, size = self._fleet.board, self.batch_size
-        envs: list[int] = []
-        pieces: list[list[Any]] = [[] for _ in board.codecs]
-        blocks: list[Block] = []
-        while len(envs) < size:
+    def _take(self) -> StepResult:
+        board, missing = self._board, self.batch_size
+        parts, pieces, blocks = [], [], []
+        while missing:
             arrival = self._arrivals[0]
-            positions = list(range(arrival.taken, min(len(arrival.envs), arrival.taken + size - len(envs))))
-            chosen = [arrival.envs[position] for position in positions]
-            for codec, piece, own in zip(board.codecs, arrival.pieces, pieces):
-                own.append(codec.select(piece, positions))
+            parts.append(chosen := arrival.rows[arrival.taken : arrival.taken + missing])
+            if arrival.pieces:
+                positions = list(range(arrival.taken, arrival.taken + len(chosen)))
+                pieces.append([codec.select(x, positions) for codec, x in zip(board.codecs, arrival.pieces)])
             if arrival.blocks:
-                rows = np.full(self.num_envs, -1)
-                rows[chosen] = range(len(envs), len(envs) + len(chosen))
-                blocks += [block.renumber(rows) for block in arrival.blocks]
-            envs += chosen
+                places = np.full(self.num_envs, -1)
+                places[chosen] = np.arange(len(chosen)) + self.batch_size - missing
+                blocks += [moved for block in arrival.blocks if len((moved := block.renumber(places)).envs)]
+            missing -= len(chosen)
             arrival.taken += len(chosen)
-            if arrival.taken == len(arrival.envs):
+            if arrival.taken == len(arrival.rows):
                 self._arrivals.popleft()
-        self._ready -= size
-        self._waiting.update(envs)
-        index = np.array(envs)
-        second = self._slots[index].nonzero()[0]
-        fixed = []
-        for in_first, in_second in zip(*board.slots):
-            fixed.append(in_first[index])
-            fixed[-1][second] = in_second[index[second]]
-        ragged = [codec.join(own) for codec, own in zip(board.codecs, pieces)]
-        infos = batch_infos([block for block in blocks if len(block.envs)], size)
-        infos["env_id"] = index.astype(np.int32)
-        observations = board.layout.build(board.layout.interleave(fixed, ragged))
-        return observations, board.rewards[index], board.terminated[index], board.truncated[index], infos
+        rows = np.concatenate(parts) if parts[1:] else parts[0]
+        self._ready, self._idle = self._ready - len(rows), self._idle + len(rows)
+        self._waiting[rows] = True
+        result = board.read(self._slots_of(rows), rows, pieces, blocks)
+        result[4]["env_id"] = ids = rows.astype(np.int32)
+        self._handed = ids.tobytes()
+        if self._statistics:
+            self._statistics.add(rows, *result[1:])
+        return result
+
+    def _slots_of(self, rows: np.ndarray) -> np.ndarray:
+        return self._board.slots[rows if self._count == self.num_envs else self._env_of[rows]]
 
     def _check_running(self) -> None:
-        self._check_open()
-        self._fleet.check()
-        self._check_in_step()
-        if not self._started:
+        if self._supervisor.needs_reset or not self._was_reset:
+            self._check_in_step()
             raise ResetNeeded("call `async_reset` first")
 
     def _settle(self, call: str) -> None:
-        self._check_open()
-        self._fleet.check()
-        if self._fleet.needs_reset:
-            self._running.clear()
-            self._queued.clear()
-        while self._running or self._queued:
-            self._dispatch()
+        supervisor = self._supervisor
+        if supervisor.needs_reset or not self._was_reset:
+            supervisor.drain()
+            return
+        supervisor.doubt()
+        self._dispatch()
+        while not supervisor.is_idle:
             self._receive(None)
-        self._fleet.drain(None)
+            self._dispatch()
 
-    def _ask(self, *args: Any) -> dict[int, Any]:
+    def _ask(self, *args: Any) -> tuple[Any, ...]:
         try:
             return super()._ask(*args)
         except Exception:
-            # The other workers must be free again before `send` gives them steps.
-            if not self.closed and not self._fleet.broken and not self._running:
-                self._fleet.drain(None)
+            if self._supervisor.is_sound:  # The other workers must be free again before they get steps.
+                self._supervisor.drain()
             raise
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers, as `AsyncVectorEnv.close` does."""
-        if not self.closed:
-            board = getattr(self._fleet, "board", None)  # The interpreter's exit may have closed the fleet.
-            self._shut_down(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout)
-            if board:
-                board.free(range(len(board.slots)))
+        if (lender := vars(self).pop("_lender", None)) is not None:
+            self._shut_down(timeout, terminate)
+            lender.close()

@@ -1,15 +1,19 @@
 """Vector envs from registered ids."""
 
+import copy
 import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec, VectorizeMode
 
+from vecrt.supervisor.backend import divide
+from vecrt.supervisor.local import count_workers
+from vecrt.supervisor.options import Options, check_count
 from vecrt.vector.lockstep import AsyncVectorEnv
-from vecrt.vector.options import check_count
 from vecrt.worker.factories import Factory
 
 Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
@@ -18,31 +22,78 @@ Wrapper = Callable[[gymnasium.Env[Any, Any]], gymnasium.Env[Any, Any]]
 def make_vec(
     id: str | EnvSpec,
     num_envs: int = 1,
-    *,
-    wrappers: Sequence[Wrapper] | None = None,
+    vectorization_mode: VectorizeMode | str | None = None,
     vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Wrapper] | None = None,
     **env_kwargs: Any,
 ) -> AsyncVectorEnv:
-    """Return an `AsyncVectorEnv` of `num_envs` envs, each `gymnasium.make(id, **env_kwargs)` in `wrappers`.
+    """`gymnasium.make_vec`, but the default mode is "async". `vector_kwargs` go to `AsyncVectorEnv`.
 
-    `id` may be `module:Id`, which imports the module first. `vector_kwargs` go to `AsyncVectorEnv`.
+    "sync" steps the envs in the caller. "vector_entry_point" gives each worker one batched env with its share of
+    the rows. `id` may be `module:Id`, which imports the module first.
     """
+    spec = copy.deepcopy(id if isinstance(id, EnvSpec) else _find_spec(id))
+    kwargs, spec.kwargs = spec.kwargs, {}
+    num_envs = kwargs.pop("num_envs", num_envs)
+    mode = kwargs.pop("vectorization_mode", vectorization_mode) or VectorizeMode.ASYNC
+    vector_kwargs = kwargs.pop("vector_kwargs", vector_kwargs) or {}
+    wrappers = kwargs.pop("wrappers", wrappers) or ()
+    kwargs |= env_kwargs
     check_count("num_envs", num_envs, 1, optional=False)
-    envs = AsyncVectorEnv([factory_for(id, wrappers or (), env_kwargs)] * num_envs, **(vector_kwargs or {}))
-    envs.spec = id if isinstance(id, EnvSpec) else gymnasium.registry.get(id.rpartition(":")[2])
+    if mode not in (modes := [each.value for each in VectorizeMode]) and not isinstance(mode, VectorizeMode):
+        raise ValueError(f"Invalid vectorization mode: {mode!r}, valid modes: {modes}")
+    mode = VectorizeMode(mode)
+    source = id if isinstance(id, str) and not kwargs.keys() - env_kwargs.keys() else copy.copy(spec)
+    if mode is VectorizeMode.VECTOR_ENTRY_POINT:
+        if wrappers or spec.vector_entry_point is None:
+            problem = "takes no wrappers" if wrappers else f"needs one, and {spec.id} has none"
+            raise gymnasium.error.Error(f"the mode `vector_entry_point` {problem}")
+        workers = count_workers(num_envs, Options.of(**vector_kwargs))
+        factories: list[Factory] = [
+            functools.partial(gymnasium.make_vec, source, len(share), mode, **kwargs)
+            for share in divide(range(num_envs), workers)
+        ]
+    else:
+        factories = [functools.partial(_make, source, tuple(wrappers), kwargs)] * num_envs
+    in_caller = {"num_workers": 0} if mode is VectorizeMode.SYNC else {}
+    envs = AsyncVectorEnv(factories, **in_caller | vector_kwargs)
+    given = {"num_envs": num_envs != 1 and num_envs, "vector_kwargs": vector_kwargs, "wrappers": wrappers}
+    spec.kwargs = kwargs | {"vectorization_mode": mode.value} | {name: x for name, x in given.items() if x}
+    envs.spec = spec
     return envs
+
+
+def _find_spec(id: str) -> EnvSpec:
+    if not isinstance(id, str):
+        raise gymnasium.error.Error(f"Invalid id type: {type(id)}. Expected `str` or `EnvSpec`")
+    module, _, id = id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    namespace, name, version = registration.parse_env_id(id)
+    if version is None:
+        version = registration.find_highest_version(namespace, name)
+    return gymnasium.spec(
+        registration.get_env_id(namespace, name, version)
+    )  # Raises, with the closest names.
 
 
 def factory_for(
     id: str | EnvSpec | Factory, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]
 ) -> Factory:
-    """Return a factory for an id or a function. An unknown id fails here, before any worker starts."""
+    """Return a factory for an id, a function or `module:function`. An unknown name fails before any worker starts."""
     if isinstance(id, str):
-        module, _, name = id.rpartition(":")
-        if module:
-            importlib.import_module(module)
-        if not any(known == name or known.startswith(f"{name}-v") for known in gymnasium.registry):
-            gymnasium.spec(name)  # Raises, with the closest names.
+        try:
+            _find_spec(id)
+        except gymnasium.error.Error:
+            module, _, name = id.rpartition(":")
+            found = functools.reduce(
+                lambda x, part: getattr(x, part, None),
+                name.split("."),
+                module and importlib.import_module(module),
+            )
+            if not callable(found):
+                raise
+            id = found
     return functools.partial(_make, id, tuple(wrappers), env_kwargs)
 
 

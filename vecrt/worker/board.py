@@ -1,81 +1,248 @@
-"""The fixed-size part of what the caller and the workers exchange: one row per env, in one buffer."""
+"""The fixed-size part of what the caller and the workers exchange, in one buffer."""
 
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from vecrt.batching.layout import Layout, align
-from vecrt.batching.leaves import ARRAY_SPACES
+from vecrt.batching import columns, pickling
+from vecrt.batching.actions import checked_leaves
+from vecrt.batching.compiled import core
+from vecrt.batching.infos import batch_infos, list_infos
+from vecrt.batching.layout import Layout
+from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.ragged import codec_for
-from vecrt.system import linux as system
+from vecrt.batching.records import SHARED_INFO, Block, read_blocks, read_shared
 
-# Actions keep the dtype that the caller gave them, as under `SyncVectorEnv`. Orders name it by position.
-ACTION_DTYPES = [np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()]
+# Actions keep the dtype that the caller gave them, as under `SyncVectorEnv`. A row's code is its position
+# here, or `SENT` for a value that travels in the order's message.
+ACTION_DTYPES = tuple(np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())
+SENT = 255
+_CODES = {dtype: code for code, dtype in enumerate(ACTION_DTYPES)}
+_CACHE_LINE = 64
+
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What a worker needs to know once the envs' spaces are settled."""
+    """What a worker needs to know once the envs' spaces are settled. The spaces are those of one row."""
 
+    kind: str  # As in `kinds`.
+    edges: tuple[int, ...]  # Env i owns the rows from `edges[i]` to `edges[i + 1]`.
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
+    reward_space: spaces.Box | None
+    agents: tuple[Any, ...]
     autoreset_mode: AutoresetMode
     packed: bool
     slots: int
+    replaces: bool
+
+
+class Rows(NamedTuple):
+    """A copy of some rows of one slot: an array for each column, and a list for each ragged leaf."""
+
+    columns: dict[Any, np.ndarray]
+    ragged: list[list[Any]]
+
+    def part(self, rows: slice) -> "Rows":
+        return Rows({name: each[rows] for name, each in self.columns.items()}, [x[rows] for x in self.ragged])
 
 
 class Board:
-    """Rewards, flags, actions and several slots of observations, for the envs `envs`.
+    """Each env's task and action, and several slots of results.
 
-    Each step goes to another slot than the last, so the last good observations are never half
-    overwritten. Pages that are never touched cost no memory.
+    An env's step goes to another slot than its last, so its last good results are never half overwritten.
+    Pages that are never touched cost no memory.
+
+    Attributes:
+        tasks, slots, previous: For each env: what to do, the slot to write, and the slot written before.
+        columns: Arrays of shape (slots, rows, ...), by name; the observation's array leaves by number.
+            "ended" is true while a row waits for a reset.
+        infos: A column of flat numeric infos, which the compiled core writes.
     """
 
-    def __init__(self, plan: Plan, envs: range) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.envs = envs
         self.layout = Layout(plan.observation_space)
+        self.action_layout = Layout(plan.action_space, "actions")
         self.codecs = [codec_for(leaf, plan.packed) for leaf in self.layout.ragged]
-        plain = isinstance(plan.action_space, ARRAY_SPACES)
-        self.action_shape = plan.action_space.shape if plain else None
-        n = len(envs)
-        self._action_bytes = 8 * math.prod(self.action_shape) if self.action_shape is not None else 0
-        self._starts = np.cumsum(
-            [0] + [align(n * size) for size in (8, 8, 1, 1, self._action_bytes)]
-        ).tolist()
-        self.slot_bytes = align(self.layout.offsets(n)[-1], mmap.ALLOCATIONGRANULARITY)
+        self.size = n = plan.edges[-1]
+        self.is_plain = plan.kind == "single" and plan.reward_space is None
+        per_agent = (len(plan.agents),) if plan.kind == "dict" else ()
+        reward_shape = plan.reward_space.shape if plan.reward_space else per_agent
+        forms: dict[Any, tuple[Any, tuple[int, ...]]] = {"rewards": ("f8", reward_shape)}
+        forms |= dict.fromkeys(["terminated", "truncated", "ended"], ("?", ()))
+        self._extras = {"rows": ["alive"], "dict": ["alive", "agent terminated", "agent truncated"]}.get(
+            plan.kind, ["scalar"] if plan.reward_space else []
+        )
+        forms |= dict.fromkeys(self._extras, ("?", per_agent))
+        forms |= {number: (leaf.dtype, leaf.shape) for number, leaf in enumerate(self.layout.fixed)}
+        self._forms = forms | {"infos": (np.uint8, (SHARED_INFO.itemsize * self.is_plain,))}
+        sizes = [n * np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in self._forms.values()]
+        *offsets, end = _starts(sizes)
+        self.offsets = dict(zip(self._forms, offsets))
+        self.slot_bytes = _align(end, mmap.ALLOCATIONGRANULARITY)
+        envs = len(plan.edges) - 1
+        self._shapes = [
+            leaf.shape if isinstance(leaf, ArrayLeaf) else None for leaf in self.action_layout.leaves
+        ]
+        self._widths = [0 if shape is None else 8 * math.prod(shape) for shape in self._shapes]
+        self._head = _starts(
+            [8 * envs, 3 * envs, len(self._widths) * n, *[n * each for each in self._widths]]
+        )
         self.nbytes = self.slot_start(plan.slots)
+        self._is_scalarized = False
 
     def slot_start(self, slot: int) -> int:
-        return align(self._starts[-1], mmap.ALLOCATIONGRANULARITY) + slot * self.slot_bytes
+        return _align(self._head[-1], mmap.ALLOCATIONGRANULARITY) + slot * self.slot_bytes
 
-    def attach(self, buffer: mmap.mmap) -> "Board":
-        """Lay the board over `buffer`, of `nbytes` bytes."""
-        n = len(self.envs)
+    def attach(self, buffer: np.ndarray) -> "Board":
+        """Lay the board over `nbytes` bytes."""
+        n, envs, head = self.size, len(self.plan.edges) - 1, self._head
         self.buffer = buffer
-        self.rewards, self.seconds, self.terminated, self.truncated = (
-            np.ndarray(n, dtype, buffer, start) for dtype, start in zip(("f8", "f8", "?", "?"), self._starts)
-        )
-        self.action_bytes = np.ndarray((n, self._action_bytes), np.uint8, buffer, self._starts[4])
-        self.slots = [self.layout.arrays(buffer, n, self.slot_start(slot)) for slot in range(self.plan.slots)]
+        self.seconds = np.ndarray(envs, np.float64, buffer, head[0])
+        self.tasks, self.slots, self.previous = np.ndarray((3, envs), np.uint8, buffer, head[1])
+        self.action_codes = list(np.ndarray((len(self._widths), n), np.uint8, buffer, head[2]))
+        self.action_cells = [
+            np.ndarray((n, x), np.uint8, buffer, at) for x, at in zip(self._widths, head[3:])
+        ]
+        self._places = [
+            [] if shape is None else [_as_actions(cells, dtype, shape) for dtype in ACTION_DTYPES]
+            for cells, shape in zip(self.action_cells, self._shapes)
+        ]
+        self.columns = {}
+        for name, (dtype, shape) in self._forms.items():
+            start = self.slot_start(0) + self.offsets[name]
+            strides = self.slot_bytes, *np.ndarray((n, *shape), dtype, buffer, start).strides
+            self.columns[name] = np.ndarray((self.plan.slots, n, *shape), dtype, buffer, start, strides)
+        self.infos = self.columns.pop("infos")
+        self.leaves = [self.columns[number] for number in range(len(self.layout.fixed))]
+        self._results = [self.columns[name] for name in ("rewards", "terminated", "truncated", *self._extras)]
         return self
 
-    def free(self, slots: Iterable[int]) -> None:
-        """Give back the memory of `slots` now: a loan, or any process forked since, keeps the file open."""
-        for slot in slots:
-            system.free_pages(self.buffer, self.slot_start(slot), self.slot_bytes)
-
-    def actions(self, code: int) -> np.ndarray:
-        """The actions, as the dtype `ACTION_DTYPES[code]`. An env's row has one place for every dtype."""
-        assert self.action_shape is not None
-        values = self.action_bytes.view(ACTION_DTYPES[code])[:, : math.prod(self.action_shape)]
-        return values.reshape(len(self.envs), *self.action_shape)
-
     def rows(self, envs: range) -> slice:
-        return slice(envs.start - self.envs.start, envs.stop - self.envs.start)
+        return slice(self.plan.edges[envs.start], self.plan.edges[envs.stop])
+
+    def put_actions(self, actions: Any, rows: slice | np.ndarray, count: int) -> dict[int, Any]:
+        """Store the actions of `count` rows. Returns the leaves that have to be sent, by their position."""
+        sent = {}
+        is_array = type(actions) is np.ndarray and actions.shape[:1] == (count,)
+        layout = self.action_layout
+        parts = [actions] if is_array and not layout.is_nested else checked_leaves(layout, actions, count)
+        for position, part in enumerate(parts):
+            code = SENT
+            if type(part) is np.ndarray and part.shape[1:] == self._shapes[position]:
+                code = _CODES.get(part.dtype, SENT)
+            if code == SENT:
+                sent[position] = part
+            else:
+                self._places[position][code][rows] = part
+            self.action_codes[position][rows] = code
+        return sent
+
+    def divide_sent(self, sent: dict[int, Any], envs: Iterable[int]) -> dict[int, bytes]:
+        """Give each of `envs`, whose rows `put_actions` got in this order, its part of what has to be sent."""
+        payloads, stop, edges = {}, 0, self.plan.edges
+        for env in envs if sent else ():
+            start, stop = stop, stop + edges[env + 1] - edges[env]
+            own = {position: part[start:stop] for position, part in sent.items()}
+            is_simple = all(type(value) in (int, float) for part in own.values() for value in part)
+            payloads[env] = (pickling.dumps_reply if is_simple else pickling.dumps)(own)
+        return payloads
+
+    def get_actions(self, rows: slice, sent: bytes | None) -> list[Any]:
+        """Return a copy of each leaf of these rows' actions, since an env may keep or edit its own."""
+        parts = pickling.loads(sent) if sent else {}
+        return [
+            parts[position] if position in parts else self._places[position][codes[rows.start]][rows].copy()
+            for position, codes in enumerate(self.action_codes)
+        ]
+
+    def get_like_actions(self, rows: slice) -> list[Any]:
+        """`get_actions` for several envs at once, or nothing if they differ in dtype, as they may in a pool."""
+        codes = [set(own[rows].tobytes()) for own in self.action_codes]
+        return self.get_actions(rows, None) if all(len(own) == 1 and SENT not in own for own in codes) else []
+
+    def save(self, slot: int, rows: slice, ragged: list[list[Any]]) -> Rows:
+        return Rows({name: column[slot, rows].copy() for name, column in self.columns.items()}, ragged)
+
+    def open_reply(self, message: Any) -> tuple[list[Any], list[Any]]:
+        """Return a piece of each ragged leaf, which may refer to `message`, and the records of infos."""
+        found, records, _ = columns.read_header(message)
+        return [codec.decode(column, message) for codec, column in zip(self.codecs, found)], records
+
+    def read(
+        self,
+        slots: np.ndarray | int,
+        rows: np.ndarray | slice,
+        pieces: Sequence[Sequence[Any]] = (),
+        blocks: Sequence[Block] = (),
+        leaves: list[np.ndarray] | None = None,
+        as_list: bool = False,
+    ) -> StepResult:
+        """Return a slice of one slot, or rows each from its own. `leaves` stand in for the array leaves."""
+        wanted = self._results + self.leaves if leaves is None else self._results
+        found = (
+            core.gather(wanted, slots, rows) if core else [column[slots, rows].copy() for column in wanted]
+        )
+        count = len(self._results)
+        parts = found[count:] if leaves is None else leaves
+        if self.codecs:
+            ragged = [codec.join(own) for codec, own in zip(self.codecs, zip(*pieces))]
+            parts = self.layout.interleave(parts, ragged)
+        infos = core.gather_infos(self.infos, slots, rows) if core and not blocks and not as_list else None
+        if infos is None:
+            if self.is_plain and (shared := self.infos.view(SHARED_INFO)[..., 0])["size"][slots, rows].any():
+                blocks = [*read_shared(shared[slots, rows]), *blocks]
+            infos = (list_infos if as_list else batch_infos)(blocks, len(found[0]))
+        if self._extras:
+            found[0] = self._add_extras(found[0], found[3:count], infos)
+        return self.layout.build(parts), found[0], found[1], found[2], infos
+
+    def read_replies(self, slot: int, rows: slice, replies: Sequence[Any], **how: Any) -> StepResult:
+        """`read` for the neighbouring rows that the messages `replies` cover, in their order."""
+        opened = [self.open_reply(message) for message in replies]
+        groups = [group for _, records in opened for group in records]
+        blocks = read_blocks(groups) if groups else []
+        if rows.start:
+            blocks = [block._replace(envs=block.envs - rows.start) for block in blocks]
+        return self.read(slot, rows, [pieces for pieces, _ in opened], blocks, **how)
+
+    def _add_extras(self, rewards: np.ndarray, extras: list[np.ndarray], infos: Any) -> np.ndarray:
+        if (space := self.plan.reward_space) is not None:
+            # A wrapper may turn the vector into one number, and leave the env's `reward_space` in sight.
+            self._is_scalarized |= bool(extras[0].any())
+            if self._is_scalarized:
+                return rewards.reshape(len(rewards), -1)[:, 0].copy()
+            return rewards.astype(space.dtype) if np.dtype(space.dtype).kind == "f" else rewards
+        for name, values in zip(("alive", "terminated", "truncated"), extras):
+            if isinstance(infos, list):
+                for info, value in zip(infos, values.tolist()):
+                    info[name] = value
+            else:
+                infos[name], infos[f"_{name}"] = values, np.ones(len(values), np.bool_)
+        return rewards
+
+
+def _align(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    """Where each of these parts starts, followed by the total size."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + _align(size, _CACHE_LINE))
+    return starts
+
+
+def _as_actions(cells: np.ndarray, dtype: np.dtype[Any], shape: tuple[int, ...]) -> np.ndarray:
+    """A row's action starts at the same byte whatever its dtype, so rows may differ in that."""
+    return cells.view(dtype)[:, : math.prod(shape)].reshape(len(cells), *shape)

@@ -12,6 +12,10 @@ class WorkerError(RuntimeError):
     """A worker died, or the vector env cannot go on after an earlier failure."""
 
 
+class Deadlock(WorkerError):
+    """A forked worker waits for a thread of the caller, which it does not have."""
+
+
 class WaitTimeout(multiprocessing.TimeoutError, TimeoutError):
     """Caught as the built-in `TimeoutError`, and as the one of `multiprocessing` that Gymnasium raises."""
 
@@ -20,18 +24,19 @@ class Failure(NamedTuple):
     """An exception raised in a worker, in a form that can always be pickled."""
 
     env: int | None
+    phase: int
     call: str
     summary: str
     trace: str
     pickled: bytes | None
 
     @classmethod
-    def capture(cls, error: BaseException, env: int | None, call: str) -> "Failure":
+    def capture(cls, error: BaseException, env: int | None, phase: int, call: str) -> "Failure":
         pickled = None
         with contextlib.suppress(Exception):
             pickled = pickling.dumps_reply((type(error), error.args, vars(error), _try_dumps(error)))
         summary = f"{type(error).__name__}: {error}"
-        return cls(env, call, summary, "".join(traceback.format_exception(error)), pickled)
+        return cls(env, phase, call, summary, "".join(traceback.format_exception(error)), pickled)
 
     @property
     def where(self) -> str:

@@ -1,46 +1,72 @@
 """Env factories, and what else a worker that starts clean needs in order to run them."""
 
 import contextlib
+import functools
+import io
+import multiprocessing.context
+import multiprocessing.reduction
+import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
+import multiprocess.context
+import multiprocess.reduction
 
 from vecrt.batching import pickling
+from vecrt.system.descriptors import Descriptor
 
-Factory = Callable[[], gymnasium.Env[Any, Any]]
+Factory = Callable[[], Any]
 
 
 class Factories:
-    """The factories of one worker. Pickled, they bring along the env ids that the caller has registered."""
+    """The factories of one worker, and the `worker_init` that goes before them.
 
-    def __init__(self, factories: Sequence[Factory], registry: Callable[[], dict[str, bytes]]) -> None:
-        self._factories: Sequence[Factory] | None = factories
-        self._registry = registry
-        self._pickled = b""
+    `freeze` pickles them as they are at that moment, with the env ids that the caller has registered.
+    """
+
+    def __init__(self, factories: Sequence[Factory], prologue: Callable[[], Any] | None = None) -> None:
+        self._live: tuple[Any, Sequence[Factory]] | None = prologue, factories
+        self._pickled: list[bytes] = []
         self._specs: dict[str, bytes] = {}
+        self.handles: list[Descriptor] = []
 
-    def prepare(self) -> None:
-        """Pickle the factories, once. That also lets the classes they use come back as themselves."""
-        if not self._pickled:
-            try:
-                self._pickled = pickling.dumps(self._factories)
-            except Exception as error:
-                raise TypeError(
-                    f"an env factory cannot be pickled ({error}): make what it holds inside the factory, "
-                    'or pass context="fork"'
-                ) from error
+    def freeze(self, specs: dict[str, bytes], for_child: bool) -> None:
+        """That also lets the classes they use come back as themselves.
+
+        With `for_child` they may hold the queues and shared values of `multiprocessing`, which need `handles`.
+        """
+        if self._live is None or self._pickled:
+            return
+        try:
+            with _as_if_starting(self.handles) if for_child else contextlib.nullcontext():
+                self._pickled = [(_dumps_for_child if for_child else pickling.dumps)(x) for x in self._live]
+        except Exception as error:
+            raise TypeError(
+                f"an env factory cannot be pickled ({error}): make what it holds inside the factory, "
+                'or pass context="fork"'
+            ) from error
+        self._specs = specs
+
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self._pickled)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.prepare()
-        specs = self._specs if self._factories is None else self._registry()
-        return {"_factories": None, "_pickled": self._pickled, "_specs": specs}
+        return {**vars(self), "_live": None, "handles": []}
 
-    def load(self) -> Sequence[Factory]:
-        if self._factories is not None:
-            return self._factories
-        factories = pickling.loads(self._pickled)
+    def load(self, loaded: Callable[[], Any] = dict) -> Sequence[Factory]:
+        """Run the prologue, and return the factories. `loaded` is called after each has been unpickled."""
+        prologue = self._live[0] if self._live else pickling.loads(self._pickled[0])
+        loaded()
+        if prologue:
+            prologue()
+        if self._live:
+            return self._live[1]
+        factories = pickling.loads(self._pickled[1])
+        loaded()
         for name, spec in self._specs.items():
             with contextlib.suppress(Exception):  # An id that is needed fails by name in `gymnasium.make`.
                 gymnasium.registry[name] = pickling.loads(spec)
@@ -56,3 +82,47 @@ def pickle_registry() -> dict[str, bytes]:
         with contextlib.suppress(Exception):
             specs[name] = pickling.dumps(spec)
     return specs
+
+
+class _Inherited:
+    """A descriptor that a child has under the same number, as `multiprocessing` expects to find one."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def detach(self) -> int:
+        return self._fd
+
+
+class _Start:
+    """What `multiprocessing`'s objects ask of a process that is being started."""
+
+    DupFd = _Inherited
+
+    def __init__(self, handles: list[Descriptor]) -> None:
+        self._handles = handles
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self._handles.append(Descriptor(os.dup(fd)))
+        return self._handles[-1].fd
+
+
+@contextlib.contextmanager
+def _as_if_starting(handles: list[Descriptor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for library in (multiprocessing.context, multiprocess.context):
+            stack.callback(functools.partial(library.set_spawning_popen, library.get_spawning_popen()))
+            library.set_spawning_popen(_Start(handles))  # For this thread alone.
+        yield
+
+
+def _dumps_for_child(value: Any) -> bytes:
+    # torch adds reducers to that table which would move a tensor to shared memory.
+    found = {**multiprocessing.reduction.ForkingPickler(io.BytesIO()).dispatch_table}
+    found |= getattr(multiprocess.reduction.ForkingPickler, "_extra_reducers", {})
+    own = {kind: each for kind, each in found.items() if each.__module__.startswith("multiprocess")}
+    own = {kind: each for kind, each in own.items() if kind.__module__ not in ("builtins", "functools")}
+    table = ChainMap(own, pickling.Pickler.dispatch_table)
+    file = io.BytesIO()
+    type("Pickler", (pickling.Pickler,), {"dispatch_table": table})(file).dump(value)
+    return file.getvalue()

@@ -1,10 +1,11 @@
-"""Several envs, stepped one after another into their rows of a board. This is the only autoreset code."""
+"""Several envs, which do their tasks one after another. This is the only autoreset code."""
 
 import contextlib
+import copy
 import functools
-import itertools
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,251 +13,289 @@ from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import pickling
 from vecrt.batching.columns import Encoder
-from vecrt.batching.layout import Row
+from vecrt.batching.compiled import core
 from vecrt.batching.records import InfoWriter
-from vecrt.sensing.in_place import InPlaceEnv, blank, find_in_place
-from vecrt.worker.board import Board
-from vecrt.worker.factories import Factory
-from vecrt.worker.progress import BUILD, OBSERVE, RESET, STEP, Progress
-from vecrt.worker.protocol import Replacement, Reset
-from vecrt.worker.stopwatch import Stopwatch
-
-_RUNNING, _FLAGGED, _ENDED, _LOST = range(4)  # `_FLAGGED` runs, but its last step's flags are still set.
-
-Inputs = Sequence[Any] | np.ndarray
-Task = tuple[int, Row, Any]  # An env's index in the group, the row to fill, and its action or `Reset`.
+from vecrt.sensing import in_place
+from vecrt.worker import progress, protocol, snapshots
+from vecrt.worker.board import ACTION_DTYPES, Board, Rows
+from vecrt.worker.kinds import Result, Slot
+from vecrt.worker.progress import INDEX, PHASE, Progress
+from vecrt.worker.protocol import Replacement
+from vecrt.worker.record import Record
 
 
 class Group:
-    """The envs of one worker. Indices count from the group's first env.
+    """The envs of one worker. `build(index)` makes the record of one.
 
-    An env's exception stops the work at that env; `rebuild` and `resume` take it up from there.
+    An env's exception stops the work at that env; after `rebuild`, `run` takes it up from there.
     """
 
-    def __init__(self, span: range, factories: Sequence[Factory], progress: Progress) -> None:
+    def __init__(self, span: range, build: Callable[[int], Record], status: Progress) -> None:
         self.span = span
-        self.envs: list[Any] = [None] * len(span)
-        self._factories = factories
-        self._progress = progress
-        self._all = range(len(span))
-        self._states = [_RUNNING] * len(span)
-        self._in_place: dict[int, InPlaceEnv] = {}
-        self._unbuilt: dict[int, Replacement] = {}
-        self._replaced: dict[int, Replacement] = {}
-        self._seeds: dict[int, int | None] = {}
-        self._blank: set[int] = set()  # Rebuilt in mid-run, and not called since.
+        self.records: list[Any] = [None] * len(span)
+        self._build = build
+        self._progress = status
+        self._cells = status.cells
         self._infos = InfoWriter()
-        self._resume: Callable[[], list[Any]] | None = None
-
-    def build(self, index: int) -> None:
-        self._progress.mark(BUILD, index)
-        env = self._factories[index]()
-        if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):
-            raise TypeError(f"the factory must return a gymnasium.Env with its spaces set, got {env!r:.80}")
-        self.envs[index] = env
-        self._in_place.pop(index, None)
-        if (inner := find_in_place(env)) is not None:
-            self._in_place[index] = inner
+        self._unbuilt: dict[int, Replacement] = {}
+        self._payloads: dict[int, bytes] = {}
+        self._next = 0
 
     def attach(self, board: Board) -> None:
-        """Address each env's row in each slot, once."""
         self._board = board
-        self._layout = layout = board.layout
-        self._mode = board.plan.autoreset_mode
-        rows = board.rows(self.span)
-        # Memory views take one number several times as fast as arrays do.
-        self._rewards: Any = board.rewards[rows].data
-        self._watch = Stopwatch(board.seconds[rows])
-        self._terminated, self._truncated = board.terminated[rows].data, board.truncated[rows].data
-        self._cells: list[list[list[Any]]] = [[[None] for _ in layout.ragged] for _ in self._all]
-        self._rows = [
-            [layout.row(arrays, rows.start + index, self._cells[index]) for index in self._all]
-            for arrays in board.slots
-        ]
-
-    def step(self, actions: Inputs, slot: int) -> list[Any]:
-        """Step every env. Returns the message for what does not fit on the board, if there is any."""
-        return self._run(self._step, self._all, self._rows[slot], actions)
-
-    def step_some(self, indices: list[int], slots: list[int], actions: Inputs) -> list[Any]:
-        rows = [self._rows[slot][index] for index, slot in zip(indices, slots)]
-        return self._run(self._step, indices, rows, actions)
-
-    def reset(self, resets: dict[int, Reset], slot: int, previous: int) -> list[Any]:
-        """Reset the envs in `resets`; the others carry their observations over from the slot `previous`."""
-        rows = self._rows[slot]
-        for index in self._all:
-            if index in resets:
-                continue
-            if self._states[index] == _LOST:
-                self._layout.write(rows[index], self._replaced[index].observation)
-                continue
-            for new, old in zip(rows[index], self._rows[previous][index]):
-                if type(new) is np.ndarray:
-                    new[...] = old
-        return self._run(self._reset, self._all, rows, [resets.get(index) for index in self._all])
-
-    def _run(
-        self,
-        loop: Callable[[Iterator[Task]], None],
-        indices: Sequence[int],
-        rows: Sequence[Row],
-        inputs: Inputs,
-        tasks: Iterator[Task] | None = None,
-    ) -> list[Any]:
-        if tasks is None:
-            tasks = zip(indices, rows, inputs)
-            self._infos.records.clear()
-        self._resume = None
-        if self._in_place:
-            self._aim(indices, rows)
-        try:
-            loop(tasks)
-        except BaseException:
-            index = self._progress.cells[1]
-            self._infos.discard(index)
-            position = indices.index(index)
-            rest = itertools.islice(zip(indices, rows, inputs), position, None)
-            self._resume = functools.partial(self._run, loop, indices, rows, inputs, rest)
-            raise
-        finally:
-            if self._in_place:
-                for env in self._in_place.values():
-                    env._vecrt_target = None
-        return self._report(indices) if self._infos.records or self._layout.ragged else []
-
-    def _aim(self, indices: Sequence[int], rows: Sequence[Row]) -> None:
-        for index, row in zip(indices, rows):
-            if index in self._in_place:
-                arrays = [part for part in row if type(part) is np.ndarray]
-                self._in_place[index]._vecrt_target = blank(self._layout, arrays)
-
-    def _step(self, tasks: Iterator[Task]) -> None:
-        envs, states, write, rewards = self.envs, self._states, self._layout.write, self._rewards
-        progress, first, add_info = self._progress.cells, self.span.start, self._infos.add
-        progress[0] = STEP
-        lap = self._watch.start()
-        for index, row, action in tasks:
-            progress[1] = index
-            if states[index]:
-                observation, reward, terminated, truncated, info = self._after_end(index, action)
-            else:
-                observation, reward, terminated, truncated, info = envs[index].step(action)
-            try:
-                rewards[index] = reward
-            except TypeError:
-                rewards[index] = _as_number(reward)
-            if terminated or truncated:  # Flags are written only when they change.
-                self._terminated[index], self._truncated[index] = terminated, truncated
-                states[index] = _ENDED
-                if self._mode is AutoresetMode.SAME_STEP:
-                    states[index] = _FLAGGED
-                    add_info(first + index, {"final_obs": observation, "final_info": info})
-                    observation, info = self._reset_env(index)
-            if info:
-                add_info(first + index, info)
-            write(row, observation)
-            if lap:
-                lap(index)
-        self._watch.stop()
-
-    def _after_end(self, index: int, action: Any) -> tuple[Any, Any, Any, Any, Any]:
-        state, self._states[index] = self._states[index], _RUNNING
-        self._terminated[index] = self._truncated[index] = False
-        if state == _FLAGGED:
-            return self.envs[index].step(action)
-        if state == _LOST:
-            self._infos.add(self.span[index], {"restarted": True})
-            return self._replaced.pop(index).observation, 0.0, False, True, {}
-        observation, info = self._reset_env(index)
-        return observation, 0.0, False, False, info
-
-    def _reset_env(self, index: int) -> tuple[Any, Any]:
-        self._progress.cells[0] = RESET
-        env = self.envs[index]
-        observation, info = env.reset(seed=self._seeds.pop(index)) if index in self._seeds else env.reset()
-        self._progress.cells[0] = STEP
-        return observation, info
-
-    def _reset(self, tasks: Iterator[Task]) -> None:
-        self._watch.start(each=True)
-        for index, row, reset in tasks:
-            if reset is None:
-                continue
-            seed, pickled = reset
-            self._progress.mark(RESET, index)
-            derived = self._seeds.pop(index, None)
-            # Each env gets options of its own, as it would in a process of its own.
-            options = None if pickled is None else pickling.loads(pickled)
-            observation, info = self.envs[index].reset(
-                seed=derived if seed is None else seed, options=options
+        self.is_same_step = board.plan.autoreset_mode is AutoresetMode.SAME_STEP
+        self._rows = rows = board.rows(self.span)
+        envs = slice(self.span.start, self.span.stop)
+        self._tasks, self._slots = board.tasks[envs].data, board.slots[envs].data
+        self._previous, self._seconds = board.previous[envs].data, board.seconds[envs].data
+        self._ragged: list[dict[int, Any]] = [{} for _ in board.codecs]  # The latest values, by row.
+        self._targets = [Slot(board, slot, self._ragged, self._infos) for slot in range(board.plan.slots)]
+        self._actions: list[Any] | None = None
+        self._stepper = None
+        if core and board.is_plain:
+            action_leaves = [
+                [cells[rows], codes[rows], np.array(getattr(leaf, "shape", ()), np.intp)]
+                for cells, codes, leaf in zip(
+                    board.action_cells, board.action_codes, board.action_layout.leaves
+                )
+            ]
+            leaves = board.layout.interleave(
+                [x[:, rows] for x in board.leaves], [[x, rows.start] for x in self._ragged]
             )
-            self._states[index] = _RUNNING
-            self._rewards[index], self._terminated[index], self._truncated[index] = 0.0, False, False
-            if self._replaced.pop(index, None) is not None:
-                self._infos.add(self.span[index], {"restarted": True})
-            if info:
-                self._infos.add(self.span[index], info)
-            self._layout.write(row, observation)
-            self._watch.lap(index)
+            self._stepper = core.Stepper(
+                board.layout.build(leaves),
+                board.action_layout.build(action_leaves),
+                ACTION_DTYPES,
+                board.columns["rewards"][:, rows],
+                tuple(board.columns[name][:, rows] for name in ("terminated", "truncated", "ended")),
+                board.infos[:, rows],
+                *(board.tasks[envs], board.slots[envs], board.seconds[envs], self._progress.page),
+            )
+        self._info_sizes = board.infos[..., :8].view(np.int64)[..., 0].data if self._stepper else None
+        for record in filter(None, self.records):
+            record.row = board.plan.edges[self.span[record.index]]
 
-    def _report(self, indices: Sequence[int]) -> list[Any]:
-        encoder = Encoder()
-        columns = []
-        for position, codec in enumerate(self._board.codecs):
-            values = [self._cells[index][position][0] for index in indices]
-            try:
-                columns.append(codec.encode(values, encoder))
-            except Exception:
-                for index, value in zip(indices, values):  # Find the env that is at fault.
-                    self._progress.mark(OBSERVE, index)
-                    codec.encode([value], Encoder())
+    def begin(self, payloads: dict[int, bytes]) -> None:
+        """Take up the tasks on the board. `payloads` has, by env, what some of them need."""
+        self._payloads, self._next, self._actions = payloads, 0, None
+        self._infos.records.clear()
+
+    def run(self) -> list[Any]:
+        """Do the tasks. Returns the message for what does not fit on the board, if there is any."""
+        try:
+            if self._stepper:
+                self._stepper.run(self.records, self._next, self._advance, self._finish)
+            else:
+                self._advance_all()
+        except BaseException:
+            self._next = self._cells[INDEX]
+            self._infos.discard(self.records[self._next].row)
+            raise
+        return self.report() if self._infos.records or self._ragged else []
+
+    def _advance_all(self) -> None:
+        tasks, cells, seconds, before = self._tasks, self._cells, self._seconds, perf_counter()
+        for record in self.records[self._next :]:
+            if tasks[index := record.index]:
+                cells[INDEX] = index
+                self._advance(record)
+                seconds[index] += (now := perf_counter()) - before
+                before = now
+
+    def _advance(self, record: Record) -> None:
+        task = self._tasks[record.index]
+        self._cells[PHASE] = progress.STEP
+        if task != protocol.STEP:
+            self._do_other(record, task)
+        elif record.finished:
+            self._finish(record, record.finished, over=True)
+        elif record.ended:
+            self._store(record, record.kind.first(*self._autoreset(record)), False, False)
+        elif record.last:
+            had_ended = record.last.columns["ended"]
+            self._finish(record, record.kind.lost(self._board.layout, record.last), over=True)
+            if had_ended.any():  # Those rows of a batched env are reset a step late, with the others.
+                record.restarted = had_ended
+        else:
+            self._finish(record, self._step(record))
+
+    def _step(self, record: Record) -> Result:
+        if self._actions is None:
+            self._actions = (
+                [] if self._payloads or self._stepper else self._board.get_like_actions(self._rows)
+            )
+        if not self._actions:
+            actions, at = self._board.get_actions(record.rows, self._payloads.get(self.span[record.index])), 0
+        else:
+            actions, at = self._actions, record.row - self._rows.start
+        if record.in_place:
+            return self._drawing(record, record.kind.step, self._board.action_layout, actions, at)
+        return record.kind.step(self._board.action_layout, actions, at)
+
+    def _finish(self, record: Record, result: Result, over: bool = False) -> None:
+        """Store the result of a step, after a reset if the mode asks for one."""
+        observation, reward, terminated, truncated, info = result
+        waits = over = over or bool(record.kind.is_over(result))
+        if self.is_same_step:
+            record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
+            if over:
+                if self._board.plan.replaces and not record.last:
+                    self._progress.note(("finished", record.index, result))
+                reward, waits = copy.copy(reward), False
+                observation, info = self._autoreset(record)
+        self._store(record, (observation, reward, terminated, truncated, info), over, waits)
+
+    def _store(self, record: Record, result: Result, over: bool, waits: bool) -> None:
+        slot = self._slots[record.index]
+        if self._info_sizes is not None and self._info_sizes[slot, record.row]:
+            self._info_sizes[slot, record.row] = 0
+        record.kind.store(self._targets[slot], record.row, result, over, waits)
+        if record.restarted is not False:
+            for row in np.flatnonzero(np.broadcast_to(record.restarted, record.kind.size)).tolist():
+                self._infos.add(record.row + row, {"restarted": True})
+            record.restarted, record.finished, record.last = False, None, None
+        record.ended = waits
+        record.direct = None if waits or not self._stepper else record.direct or self._direct(record)
+
+    def _direct(self, record: Record) -> Callable[[Any], Any]:
+        step = record.kind.env.step
+        return functools.partial(self._drawing, record, step) if record.in_place else step
+
+    def _drawing(self, record: Record, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function` while the env's observation buffer is its own row."""
+        assert record.in_place is not None
+        board, slot = self._board, self._slots[record.index]
+        in_place.aim(
+            record.in_place, in_place.blank(board.layout, [x[slot, record.row, ...] for x in board.leaves])
+        )
+        try:
+            return function(*args, **kwargs)
+        finally:
+            in_place.aim(record.in_place, None)
+
+    def _autoreset(self, record: Record) -> tuple[Any, Any]:
+        return self._reset(
+            record, {} if record.options is None else {"options": pickling.loads(record.options)}
+        )
+
+    def _reset(self, record: Record, arguments: dict[str, Any]) -> tuple[Any, Any]:
+        reset = (
+            functools.partial(self._drawing, record, record.kind.reset)
+            if record.in_place
+            else record.kind.reset
+        )
+        self._cells[PHASE] = progress.RESET
+        has_failed = record.restarted is True and any(value is not None for value in arguments.values())
+        if record.seed is not None and arguments.get("seed") is None:
+            arguments["seed"] = record.seed
+        try:
+            result = reset(**arguments)
+        except Exception:
+            if not has_failed:
                 raise
-        return encoder.finish((columns, self._infos.finish()))
+            reset()  # If a new env fails only with the caller's arguments, more restarts would not help.
+            self._cells[PHASE] = progress.RETRY
+            result = reset(**arguments)
+        record.seed, record.is_blank = None, False
+        return result
+
+    def _do_other(self, record: Record, task: int) -> None:
+        payload = self._payloads.get(self.span[record.index], b"")
+        if task == protocol.RESET:
+            result = record.kind.first(*self._reset(record, pickling.loads(payload)))
+            record.finished = record.last = None
+            return self._store(record, result, False, False)
+        if task == protocol.RESTORE:
+            self._cells[PHASE] = progress.CALL
+            rows = snapshots.restore(record, payload)
+        else:
+            rows = record.last or self._board.save(self._previous[record.index], record.rows, [])
+        self.load(record, rows, clear=task != protocol.KEEP)
+
+    def load(self, record: Record, rows: Rows, clear: bool) -> None:
+        """Write saved rows to the env's slot. `clear` leaves out the reward and the flags."""
+        slot = self._slots[record.index]
+        for name, column in self._board.columns.items():
+            is_result = isinstance(name, str) and name not in ("ended", "alive")
+            column[slot, record.rows] = 0 if clear and is_result else rows.columns[name]
+        for cells, values in zip(self._ragged, rows.ragged):
+            cells.update(enumerate(values, record.row))
+        if self._info_sizes is not None:
+            self._info_sizes[slot, record.row] = 0
+
+    def save(self, record: Record) -> Rows:
+        """The env's latest results."""
+        rows = range(record.row, record.rows.stop)
+        return record.last or self._board.save(
+            self._slots[record.index], record.rows, [[cells[row] for row in rows] for cells in self._ragged]
+        )
+
+    def report(self, enclosure: bytes = b"") -> list[Any]:
+        """The message with the ragged values of the envs that had a task, and the infos that are not sent yet."""
+        encoder, columns = Encoder(), []
+        if self._ragged:
+            done = [record for record, task in zip(self.records, self._tasks) if task]
+            is_whole = len(done) == len(self.records)
+            rows = (
+                range(self._rows.start, self._rows.stop) if is_whole else [row for _, row in _rows_of(done)]
+            )
+        for codec, cells in zip(self._board.codecs, self._ragged):
+            try:
+                columns.append(codec.encode([cells[row] for row in rows], encoder))
+            except Exception:
+                for index, row in _rows_of(done):  # Find the env that is at fault.
+                    self._progress.mark(progress.OBSERVE, index)
+                    codec.encode([cells[row]], Encoder())
+                raise
+        return encoder.finish((columns, self._infos.finish(), enclosure))
 
     def rebuild(self, replacements: dict[int, Replacement]) -> None:
         """Replace envs. The next step of each reports the loss, and its next reset takes the new seed."""
         self._unbuilt.update(replacements)
+        finished = {}
+        for name, *entry in self._progress.read():
+            finished = {**finished, entry[0]: entry[1]} if name == "finished" else {}
         for index, replacement in list(self._unbuilt.items()):
-            self._progress.mark(BUILD, index)
-            old, self.envs[index] = self.envs[index], None
+            old, self.records[index] = self.records[index], None
             if old is not None:
+                self._progress.mark(progress.CLOSE, index)
                 with contextlib.suppress(Exception):  # It has failed already, and that error was reported.
-                    old.close()
-            self.build(index)
+                    old.kind.env.close()
+            record = self._build(index)
             for name, value in replacement.attributes.items():
-                self.envs[index].set_wrapper_attr(name, pickling.loads(value))
-            self._states[index] = _FLAGGED if replacement.observation is None else _LOST
-            self._replaced[index] = replacement
-            self._seeds[index] = replacement.seed
-            if replacement.observation is not None:
-                self._blank.add(index)
+                record.kind.set(name, pickling.loads(value))
+            record.row = self._board.plan.edges[self.span[index]]
+            record.seed, record.options, record.restarted = replacement.seed, replacement.options, True
+            record.finished = finished.get(index)
+            if replacement.rows is not None:
+                self.inherit(record, replacement.rows)
+            self.records[index] = record
             del self._unbuilt[index]
 
-    def for_call(self, index: int) -> Any:
-        """Return an env. A rebuilt one is reset first, since `render` and the like need an episode."""
-        if index in self._blank and index in self._seeds:
-            self.envs[index].reset(seed=self._seeds[index])  # Its autoreset repeats this one.
-        self._blank.discard(index)
-        return self.envs[index]
+    @staticmethod
+    def inherit(record: Record, rows: Rows) -> None:
+        record.last, record.ended, record.is_blank = rows, bool(rows.columns["ended"].all()), True
 
-    def resume(self) -> list[Any] | None:
-        """Finish the step or reset that an exception stopped. Returns None if there is none."""
-        return self._resume() if self._resume else None
+    def for_call(self, index: int) -> Record:
+        """A rebuilt env is reset first, since `render` and the like need an episode."""
+        record = self.records[index]
+        self._progress.mark(progress.CALL, index)
+        if record.is_blank:
+            options = {} if record.options is None else {"options": pickling.loads(record.options)}
+            record.kind.reset(seed=record.seed, **options)  # Its autoreset repeats this one.
+            record.is_blank = False
+        record.direct = None  # The call may replace `step`.
+        return record
 
     def close(self) -> None:
-        for env in self.envs:
+        for record in filter(None, self.records):
             try:
-                if env is not None:
-                    env.close()
+                record.kind.env.close()
             except Exception:
                 traceback.print_exc()  # The other envs must still be closed.
-        self.envs = []
-        self._resume = None
+        self.records = []
+        self._stepper = None
 
 
-def _as_number(reward: Any) -> float:
-    array = np.asarray(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise TypeError(f"reward: expected one number, got {reward!r:.80}")
-    return float(array.item())
+def _rows_of(records: list[Record]) -> Iterator[tuple[int, int]]:
+    return ((record.index, row) for record in records for row in range(record.row, record.rows.stop))

@@ -2,141 +2,103 @@
 
 import contextlib
 import faulthandler
+import functools
 import gc
-import mmap
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
-from typing import NamedTuple, NoReturn
+import threading
+from typing import Any, NamedTuple
 
 import multiprocess
-import numpy as np
+import multiprocess.util
 import psutil
-import threadpoolctl
 
-from vecrt.system import linux as system
-from vecrt.system.descriptors import Descriptor
+from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
-from vecrt.system.signals import Bell, SemaphoreBell
+from vecrt.system.signals import Signals
 from vecrt.worker import progress
-from vecrt.worker.board import Board
+from vecrt.worker.board import Board, Plan
 from vecrt.worker.factories import Factories
-from vecrt.worker.protocol import CLOSE, SIZE_SHIFT
+from vecrt.worker.origin import Origin
 from vecrt.worker.server import Server
 
-STACK_SIGNAL = signal.SIGUSR2
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
+class Post(NamedTuple):
+    """All that one worker is given. A replacement takes over the post of the worker that it replaces."""
 
-class Channel(NamedTuple):
-    """A worker's end of its connection to the caller."""
-
-    orders: Bell
-    replies: Bell
-    mailbox: Descriptor
-    log: Descriptor  # Starts with the worker's `Progress`; stack dumps follow.
-    lifeline: Descriptor
-    board: Descriptor
-
-
-class Surroundings(NamedTuple):
-    """The caller's state at launch, which a fork server that started earlier does not have."""
-
-    environment: dict[str, str]
-    cores: set[int] | None
-    streams: dict[int, Descriptor]
+    worker: int
+    span: range
+    factories: Factories
+    origin: Origin
+    variables: dict[str, str]
     threads: int
-    home: int | None  # The core that this worker keeps to.
+    home: int  # The core that it keeps to, or -1.
+    step_timeout: float | None
+    signals: Signals
+    board: Any
+    mailbox: Mailbox
+    log: Any  # Starts with the worker's `Progress`; stack dumps follow.
+
+    @property
+    def handles(self) -> list[Any]:
+        return [*self.signals.handles, self.board, self.mailbox.file, self.log]
 
 
-def main(
-    span: range, board_envs: range, factories: Factories, channel: Channel, surroundings: Surroundings
-) -> NoReturn:
-    _detach(channel)
-    _adopt(surroundings)
-    gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
-    status = progress.Progress(mmap.mmap(channel.log.fd, progress.FORMAT.size))
-    server = Server(
-        span, factories, lambda plan: Board(plan, board_envs).attach(mmap.mmap(channel.board.fd, 0)), status
+def main(post: Post, lifeline: Any, start: int) -> None:
+    """`start` counts the workers that have had this post."""
+    native.join_tree(lifeline)
+    multiprocess.current_process().daemon = False  # Lets envs start processes.
+    # The standard library's queues, managers and tools count on what it does when a child starts and ends.
+    process: Any = multiprocessing.Process(
+        target=_live, args=(post, start), name=f"vecrt-worker-{post.span.start}"
     )
+    process.daemon, process._parent_pid = False, post.origin.pid
+    sys.exit(process._bootstrap(parent_sentinel=lifeline.fd))
+
+
+def _live(post: Post, start: int) -> None:
+    status = progress.Progress(native.map_file(post.log, progress.SIZE), post.mailbox)
+    status.cells[progress.INHERITED] = psutil.Process().memory_info().rss
+    native.take_signals(functools.partial(_on_sigterm, post.origin, status))
+    faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
+    faulthandler.enable(post.log.fd)
+    watch = native.offer_stack(post.log)
+    post.origin.adopt(post.variables, post.threads)
+    gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
+
+    def open_board(plan: Plan) -> Board:
+        board = Board(plan)
+        return board.attach(native.map_file(post.board, board.nbytes))
+
+    seed = functools.partial(post.origin.seed_generators, (post.span.start, start), set())
+    server = Server(post.span, functools.partial(post.factories.load, seed), open_board, status)
+    before = functools.partial(watch, post.step_timeout) if watch and post.step_timeout else None
     code = 1
     try:
-        _serve(server, channel, surroundings.home)
-        code = 0
+        server.serve(post.signals, post.worker, post.mailbox, post.home, before)
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
-        os.write(channel.log.fd, f"{type(error).__name__}: {error}\n".encode())
-    finally:
-        try:
-            signal.signal(signal.SIGTERM, _ignore)
-            server.close()
-            end_processes(psutil.Process().children(recursive=True))
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(code)  # A thread that an env left running must not keep the worker alive.
+        os.write(post.log.fd, f"{type(error).__name__}: {error}\n".encode())
+    native.take_signals(lambda: None)
+    server.close()
+    end_processes(psutil.Process().children(recursive=True))
+    for util in (multiprocessing.util, multiprocess.util):
+        util._exit_function()  # Queues deliver what they hold.
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+        multiprocess.util._flush_std_streams()
+        os._exit(code)  # A thread that an env left running must not keep the worker alive.
+    sys.exit(code)
 
 
-def _serve(server: Server, channel: Channel, home: int | None) -> None:
-    mailbox = Mailbox(channel.mailbox)
-    orders, ring, handle = channel.orders, channel.replies.ring, server.handle
-    # With the caller, one more process can run than there are cores. The scheduler evens that out by putting
-    # two workers on one core, in a fifth of all steps. Pinning would also bind what the envs start.
-    # One that blocks is better off where the scheduler wakes it, since its home may be taken.
-    go_home = None if home is None else system.homing(home)
-    while True:
-        word = orders.take(None)
-        if not word:
-            continue
-        if word == CLOSE:
-            return
-        if go_home and type(orders) is SemaphoreBell and not orders.spinner.skips:
-            go_home()
-        size = word >> SIZE_SHIFT
-        word, parts = handle(word, mailbox.read(size) if size else None)
-        ring(word | mailbox.write(parts) << SIZE_SHIFT if parts else word)
-
-
-def _detach(channel: Channel) -> None:
-    # In a group of its own, the worker misses the terminal's Ctrl-C and can be killed with its children.
-    os.setpgid(0, 0)
-    system.die_with(channel.lifeline.fd)
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGINT, _ignore)
-    signal.signal(signal.SIGTERM, _leave)
-    faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
-    faulthandler.enable(channel.log.fd)
-    faulthandler.register(STACK_SIGNAL, channel.log.fd)
-    for library in (multiprocess, multiprocessing):
-        library.current_process()._config["daemon"] = False  # Lets envs start processes.
-
-
-def _ignore(number: int, frame: object) -> None:
-    """Unlike SIG_IGN, a handler is not passed on to the programs that an env starts."""
-
-
-def _leave(number: int, frame: object) -> NoReturn:
-    raise SystemExit(128 + number)
-
-
-def _adopt(surroundings: Surroundings) -> None:
-    # MPI's variables would make a worker that imports it pose as the caller's rank.
-    wanted = {k: v for k, v in surroundings.environment.items() if not k.startswith(("OMPI_", "PMI_"))}
-    for name in os.environ.keys() - wanted.keys():
-        del os.environ[name]
-    os.environ.update(wanted)
-    system.set_affinity(surroundings.cores)
-    for fd, stream in surroundings.streams.items():
-        os.dup2(stream.fd, fd)
-        stream.close()
-    np.random.seed()  # A fork would repeat its parent's stream.
-    if not any(name in os.environ for name in _THREAD_VARIABLES):
-        os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(surroundings.threads)))
-        threadpoolctl.threadpool_limits(surroundings.threads)
-        if "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(surroundings.threads)
+def _on_sigterm(origin: Origin, status: progress.Progress) -> None:
+    """A scheduler signals the whole job. If the caller handles that, it still needs its workers."""
+    handles = native.handles_sigterm(origin.pid)
+    if status.cells[progress.LEAVE] or not (origin.handles_sigterm if handles is None else handles):
+        raise SystemExit(128 + signal.SIGTERM)
 
 
 def end_processes(processes: list[psutil.Process]) -> None:

@@ -1,52 +1,48 @@
 """What the caller and a worker say to each other. Each order gets exactly one reply."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecrt.batching import pickling
 
-# An order's word has the operation in bits 0-3, the slot to write in bits 4-7 and the actions' dtype in
-# bits 8-15. A reply's word has the outcome in bits 0-3. The rest is the size of the message, if any.
-STEP, STEP_SENT, CALL, CLOSE = 1, 2, 3, 4
-DONE, FAILED, LOST = 1, 2, 3
-KIND_MASK = 0xF
-SLOT_SHIFT, DTYPE_SHIFT, SIZE_SHIFT = 4, 8, 16
-WORD_MASK = (1 << SIZE_SHIFT) - 1
-MOSTLY_WAITS = 1 << 4  # On a reply: the envs of this worker spend their time blocked.
+# An env's task, on the board. One that is kept or paused carries its rows over; a pause also clears its
+# reward and flags.
+SKIP, STEP, RESET, KEEP, PAUSE, RESTORE = range(6)
+
+# An order's word is the size of its message. A reply's word has these flags below the size of its message.
+FAILED, MOSTLY_WAITS = 1, 2
+SIZE_SHIFT = 2
 
 
 class Order(NamedTuple):
-    """An order. One that `observes` is answered with a step's results, any other with a pickled value.
+    """With no message: do the tasks on the board. One that `observes` leaves its results there."""
 
-    It covers all of the worker's envs, in the slot of its word, unless it lists `envs` and their `slots`.
-    """
-
-    word: int
-    parts: Sequence[Any] = ()
+    message: bytes = b""
     observes: bool = True
-    envs: list[int] | None = None
-    slots: list[int] | None = None
-
-    @property
-    def slot(self) -> int:
-        return self.word >> SLOT_SHIFT & KIND_MASK
+    steps: float = 1  # Of all the worker's envs.
 
 
-def request(method: str, *args: Any) -> Order:
+def request(method: str, *args: Any, observes: bool = False, steps: float = 0) -> Order:
     """An order to call a method of the worker's `Server`."""
-    return Order(CALL, [pickling.dumps((method, args))], observes=False)
+    return Order(pickling.dumps((method, args)), observes, steps)
 
 
-# (worker, word, message). The message of a LOST reply is the exception that explains the loss.
-Reply = tuple[int, int, Any]
+class Reply(NamedTuple):
+    """A worker that is gone has a `loss` that explains it, and its journal in place of a message."""
+
+    flags: int
+    message: Any
+    loss: Exception | None = None
+    was_closing: bool = False
+    is_planned: bool = False  # The loss was announced, as that of a node that is drained.
 
 
-Reset = tuple[int | None, bytes | None]  # An env's seed, and its options, pickled.
+DONE = Reply(0, None)
 
 
 class Replacement(NamedTuple):
     """What an env that is rebuilt inherits from the one that was lost."""
 
-    observation: Any  # None if it never had one.
+    rows: Any  # Its last results, if it had any.
     seed: int | None
     attributes: dict[str, bytes]
+    options: bytes | None

@@ -1,155 +1,217 @@
-"""Carries out orders on a group of envs, wherever the group lives."""
+"""Takes orders and carries them out on a group of envs, wherever the group lives."""
 
-from collections.abc import Callable
-from time import perf_counter, thread_time
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
-from vecrt.batching import columns, pickling
-from vecrt.batching.actions import unbatch
+from vecrt.batching import pickling
+from vecrt.batching.leaves import find_leaves
 from vecrt.batching.spaces import share_equal
-from vecrt.system import linux as system
-from vecrt.worker import progress, protocol
+from vecrt.system import native
+from vecrt.system.mailbox import Mailbox
+from vecrt.system.signals import Signals
+from vecrt.worker import progress, snapshots
 from vecrt.worker.board import Board, Plan
 from vecrt.worker.errors import Failure
-from vecrt.worker.factories import Factories
+from vecrt.worker.factories import Factory
 from vecrt.worker.group import Group
-from vecrt.worker.protocol import DONE, DTYPE_SHIFT, FAILED, KIND_MASK, SLOT_SHIFT, Replacement, Reset
+from vecrt.worker.progress import INDEX, JOURNAL, PHASE, Progress
+from vecrt.worker.protocol import FAILED, MOSTLY_WAITS, SIZE_SHIFT, Replacement
+from vecrt.worker.record import Record, record_for
+from vecrt.worker.rolling import Roller
 
 
 class Description(NamedTuple):
-    """What a worker reports once it has built its envs."""
+    """What a worker reports about each env that it has built."""
 
-    observation_spaces: list[Any]
-    action_spaces: list[Any]
-    metadata: dict[str, Any]
-    render_mode: str | None
+    kind: str
+    size: int
+    observation_space: Any
+    action_space: Any
+    reward_space: Any
+    agents: tuple[Any, ...]
+    signature: str
 
 
 class Server:
-    """One worker. Its public methods but `handle` and `close` are what `protocol.request` can name."""
+    """One worker. The methods from `build` to `leave` are what `protocol.request` can name."""
 
     def __init__(
         self,
         span: range,
-        factories: Factories,
+        load: Callable[[], Sequence[Factory]],
         open_board: Callable[[Plan], Board],
-        status: progress.Progress,
+        status: Progress,
     ) -> None:
-        self._span = span
-        self._factories = factories
-        self._open_board = open_board
-        self._progress = status
-        self._loaded: list[Any] = []
-        self._group = Group(span, self._loaded, status)
-        self._board: Board | None = None
-        self._steps: dict[
-            int, tuple[np.ndarray, int]
-        ] = {}  # By word: the actions on the board, and the slot.
+        self._span, self._load, self._open_board, self._progress = span, load, open_board, status
+        self._factories: Sequence[Factory] = ()
+        self._group = Group(span, self._build, status)
+        self._board: Any = None
+        self._unfinished: Callable[[], list[Any]] | None = None  # Goes on with an order that failed.
         self._call = ""
-        self._probe = _WaitProbe() if len(span) > 1 else None
+        self._probe = _WaitProbe() if len(span) > 1 and native.sleeps() is not None else None
 
-    def handle(self, word: int, message: Any) -> tuple[int, list[Any]]:
-        """Return the reply's word and message."""
+    def serve(
+        self, signals: Signals, worker: int, mailbox: Mailbox, home: int, before: Callable[[], Any] | None
+    ) -> None:
+        """Answer orders until one says to leave."""
+        take, answer, cells = signals.take, signals.answer, self._progress.cells
+        while True:
+            size = take(worker, home)
+            if before:
+                before()
+            flags, parts = self.handle(mailbox.read(size) if size else b"")
+            cells[JOURNAL] = 0
+            answer(worker, flags | mailbox.write(parts) << SIZE_SHIFT if parts else flags)
+
+    def handle(self, message: Any) -> tuple[int, list[Any]]:
+        """Return the reply's flags and message."""
+        cells, flags = self._progress.cells, 0
         try:
-            if self._probe is None and word in self._steps:
-                actions, slot = self._steps[word]
-                reply = DONE, self._group.step(actions.copy(), slot)  # An env may keep or edit its action.
-            elif self._probe is None or word & KIND_MASK == protocol.CALL:
-                reply = DONE, self._carry_out(word, message)
-            else:
-                parts, waits = self._probe.measure(self._carry_out, word, message)
-                if waits is not None:
-                    self._probe = None
-                reply = DONE | (protocol.MOSTLY_WAITS if waits else 0), parts
+            if self._probe:
+                self._probe.start()
+            parts = self._carry_out(message)
+            if self._probe and self._is_step and (waits := self._probe.stop()) is not None:
+                flags, self._probe = MOSTLY_WAITS * waits, None
+            self._unfinished = None
         except Exception as error:
-            phase, index = self._progress.cells
-            env = None if phase in (progress.START, progress.IDLE) else self._span[index]
+            phase = cells[PHASE]
+            env = (
+                None
+                if phase in (progress.START, progress.IDLE, progress.POLICY)
+                else self._span[cells[INDEX]]
+            )
             call = self._call if phase == progress.CALL else progress.NAMES[phase]
-            reply = FAILED, [pickling.dumps_reply((phase, Failure.capture(error, env, call)))]
-        self._progress.cells[0] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
-        return reply
+            flags, parts = FAILED, [pickling.dumps_reply(Failure.capture(error, env, phase, call))]
+        cells[PHASE] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
+        return flags, parts
 
-    def _carry_out(self, word: int, message: Any) -> list[Any]:
-        kind = word & KIND_MASK
-        if kind == protocol.STEP:
-            assert self._board is not None
-            actions = self._board.actions(word >> DTYPE_SHIFT & 0xFF)[self._board.rows(self._span)]
-            slot = word >> SLOT_SHIFT & KIND_MASK
-            self._steps[word] = actions, slot
-            return self._group.step(actions.copy(), slot)
-        if kind == protocol.STEP_SENT:
-            assert self._board is not None
-            column, envs, slots = columns.read_header(message)
-            values = columns.decode(column, message)
-            if envs is not None:
-                return self._group.step_some([env - self._span.start for env in envs], slots, values)
-            unbatched = unbatch(self._board.plan.action_space, values[0], len(self._span))
-            return self._group.step(unbatched, word >> SLOT_SHIFT & KIND_MASK)
-        self._progress.mark(progress.START, 0)  # Unpickling may import, which is not a hang.
-        method, args = pickling.loads(message)
+    def _carry_out(self, message: Any, is_new: bool = True) -> list[Any]:
+        self._is_step = False
+        method, args = "advance", ({}, True)
+        if message:
+            self._progress.mark(progress.START, 0)  # Unpickling may import, which is not a hang.
+            method, args = pickling.loads(message)
+        if is_new and method != "rebuild":
+            self._progress.entries.clear()
+            self._unfinished = None
         return getattr(self, method)(*args)
 
-    def build(self) -> list[Any]:
-        self._loaded[:] = self._factories.load()
-        for index in range(len(self._span)):
-            self._group.build(index)
-        envs = self._group.envs
-        description = Description(
-            share_equal([env.observation_space for env in envs]),
-            share_equal([env.action_space for env in envs]),
-            dict(envs[0].metadata),
-            envs[0].render_mode,
-        )
-        return [pickling.dumps(description)]
+    def _build(self, index: int) -> Record:
+        self._progress.mark(progress.BUILD, index)
+        record = record_for(index, self._factories[index](), self._agents, self._mode)
+        find_leaves(record.kind.observation_space, "observation")  # These refuse a space that is too deep.
+        find_leaves(record.kind.action_space, "action")
+        return record
+
+    def _prepare(self, agents: str, mode: AutoresetMode) -> None:
+        self._agents, self._mode, self._factories = agents, mode, self._load()
+
+    def build(self, agents: str, mode: AutoresetMode) -> list[Any]:
+        self._prepare(agents, mode)
+        records, owners = self._group.records, dict[int, int]()
+        for index, env in enumerate(self._span):
+            records[index] = self._build(index)
+            built = records[index].kind.env
+            if (first := owners.setdefault(id(getattr(built, "unwrapped", built)), env)) != env:
+                records[index] = None
+                raise ValueError(
+                    f"the factories of env {first} and env {env} returned the same object, and they share a "
+                    "process: make the env inside the factory, or pass num_workers=len(env_fns)"
+                )
+        kinds = [record.kind for record in records]
+        spaces = [
+            share_equal([getattr(x, name) for x in kinds]) for name in ("observation_space", "action_space")
+        ]
+        found = [
+            Description(kind.name, kind.size, *own, kind.reward_space, kind.agents, snapshots.signature(kind))
+            for kind, *own in zip(kinds, *spaces)
+        ]
+        first_env = kinds[0].env
+        traits = dict(getattr(first_env, "metadata", {})), getattr(first_env, "render_mode", None)
+        return [pickling.dumps((found, *traits))]
 
     def attach(self, plan: Plan) -> list[Any]:
         self._board = self._open_board(plan)
         self._group.attach(self._board)
         return []
 
-    def reset(self, resets: dict[int, Reset], slot: int, previous: int) -> list[Any]:
-        local = {env - self._span.start: reset for env, reset in resets.items()}
-        return self._group.reset(local, slot, previous)
+    def advance(self, payloads: dict[int, bytes], is_step: bool) -> list[Any]:
+        self._is_step, self._call, self._unfinished = is_step, "restore", self._group.run
+        self._group.begin(payloads)
+        return self._group.run()
+
+    def roll(self, policy: bytes, steps: int) -> list[Any]:
+        self._unfinished = Roller(self._group, self._board, self._progress, pickling.loads(policy), steps).run
+        return self._unfinished()
 
     def call(self, envs: list[int], name: str, arguments: bytes) -> list[Any]:
-        results = []
-        for env in self._visit(envs, name):
-            attribute = env.get_wrapper_attr(name)
-            if callable(attribute):
-                args, kwargs = pickling.loads(arguments)
-                attribute = attribute(*args, **kwargs)
-            results.append(pickling.dumps_reply(attribute))
-        return [pickling.dumps_reply(results)]
+        def run(record: Record) -> Any:
+            attribute = record.kind.get(name)
+            if not callable(attribute):
+                return attribute
+            args, kwargs = pickling.loads(arguments)
+            return attribute(*args, **kwargs)
 
-    def apply(self, envs: list[int], function: Callable[[Any], Any]) -> list[Any]:
-        results = [pickling.dumps_reply(function(env)) for env in self._visit(envs, "a call")]
-        return [pickling.dumps_reply(results)]
+        return self._answer(map(run, self._visit(envs, name)))
+
+    def apply(self, envs: list[int], pickled: bytes) -> list[Any]:
+        function = pickling.loads(pickled)
+        return self._answer(function(record.kind.env) for record in self._visit(envs, "a call"))
+
+    def snapshot(self, envs: list[int]) -> list[Any]:
+        return self._answer(
+            snapshots.take(each, self._group.save(each)) for each in self._visit(envs, "snapshot")
+        )
 
     def set(self, envs: list[int], name: str, values: list[bytes]) -> list[Any]:
-        for env, value in zip(self._visit(envs, f"set_attr({name!r})"), values):
-            env.set_wrapper_attr(name, pickling.loads(value))
-        return []
+        records = self._visit(envs, f"set_attr({name!r})")
+        return self._answer(
+            each.kind.set(name, pickling.loads(value)) for each, value in zip(records, values)
+        )
 
-    def _visit(self, envs: list[int], call: str) -> Any:
-        self._call = call
-        for env in envs:
-            self._progress.mark(progress.CALL, env - self._span.start)
-            yield self._group.for_call(env - self._span.start)
+    def set_options(self, envs: list[int], values: list[bytes | None]) -> list[Any]:
+        for env, value in zip(envs, values):
+            self._group.records[env - self._span.start].options = value
+        return self._answer([None] * len(envs))
 
-    def restore(
-        self, plan: Plan, replacements: dict[int, Replacement], word: int, message: bytes, resume: bool
+    def rebuild(
+        self,
+        plan: Plan,
+        replacements: dict[int, Replacement],
+        delay: float,
+        journal: bytes,
+        message: bytes,
+        is_first: bool,
     ) -> list[Any]:
-        """Rebuild envs, then finish the order (`word`, `message`) in which they were lost."""
+        """Rebuild envs, then finish the order `message`. If they had never run, that `is_first` and no restart."""
+        self._progress.take_over(journal)
+        time.sleep(delay)
         if self._board is None:
-            self._loaded[:] = self._factories.load()
+            self._prepare(plan.kind, plan.autoreset_mode)
             self.attach(plan)
         self._group.rebuild({env - self._span.start: value for env, value in replacements.items()})
-        parts = self._group.resume() if resume else None
-        return self._carry_out(word, message) if parts is None else parts
+        for record in self._group.records if is_first else ():
+            record.restarted, record.seed = False, None
+        return self._unfinished() if self._unfinished else self._carry_out(message, is_new=False)
+
+    def leave(self) -> list[Any]:
+        raise SystemExit(0)
+
+    def _visit(self, envs: list[int], call: str) -> Iterator[Record]:
+        self._call = call
+        return (self._group.for_call(env - self._span.start) for env in envs)
+
+    @staticmethod
+    def _answer(results: Any) -> list[Any]:
+        """Each is pickled at once, so that an error names its env."""
+        return [pickling.dumps_reply([pickling.dumps_reply(result) for result in results])]
 
     def close(self) -> None:
+        self._unfinished = None
         self._group.close()
 
 
@@ -157,21 +219,22 @@ class _WaitProbe:
     """Finds out, over the first steps, whether the envs mostly wait."""
 
     def __init__(self) -> None:
-        self._totals = np.zeros(3)
+        self._totals = self._before = np.zeros(3)
         self._steps = 0
 
-    def measure(self, function: Callable[..., list[Any]], *args: Any) -> tuple[list[Any], bool | None]:
-        """Call `function`. The second result is None until there is a verdict."""
-        before = self._clocks()
-        result = function(*args)
-        self._totals += self._clocks() - before
+    def start(self) -> None:
+        self._before = self._clocks()
+
+    def stop(self) -> bool | None:
+        """None until there is a verdict."""
+        self._totals = self._totals + self._clocks() - self._before
         self._steps += 1
         wall, cpu, sleeps = self._totals
         if self._steps < 3 or (wall < 0.01 and self._steps < 20):
-            return result, None
+            return None
         # A worker that is short of cores also uses little of its time, but it does not sleep.
-        return result, bool(cpu < wall / 2 and sleeps >= 1.5 * self._steps)
+        return bool(cpu < wall / 2 and sleeps >= 1.5 * self._steps)
 
     @staticmethod
     def _clocks() -> np.ndarray:
-        return np.array([perf_counter(), thread_time(), system.sleeps()])
+        return np.array([time.perf_counter(), time.thread_time(), native.sleeps()])

@@ -1,0 +1,91 @@
+"""One worker's part of the board, as bytes between the driver's board and an actor's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vecrt.worker.board import Board
+
+_OWN_FRAME = 1 << 16  # A column of this many bytes is sent from where it lies. Smaller ones are joined.
+
+
+def _bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _fill(views: list[memoryview], data: Any) -> None:
+    start = 0
+    for view in views:
+        view[:] = data[start : (start := start + len(view))]
+
+
+class Wire:
+    """Both sides derive what a message holds from the worker's tasks, which they share."""
+
+    def __init__(self, board: Board, span: range) -> None:
+        self._board, self._rows = board, board.rows(span)
+        envs = slice(span.start, span.stop)
+        self._tasks, self._slots = board.tasks[envs], board.slots[envs]
+        self._sizes = np.diff(board.plan.edges[span.start : span.stop + 1])
+        cells = [self._tasks, self._slots, board.previous[envs]]
+        self._orders = [
+            _bytes(x) for x in (*cells, *[x[self._rows] for x in board.action_codes + board.action_cells])
+        ]
+        self._seconds = board.seconds[envs]
+        self._info_sizes = board.infos[..., :8].view(np.int64)[..., 0] if board.is_plain else None
+        self._whole: dict[tuple[int, bool], tuple[list[memoryview], list[memoryview]]] = {}
+
+    def pack_order(self) -> bytes:
+        return b"".join(self._orders)
+
+    def unpack_order(self, data: bytes) -> None:
+        _fill(self._orders, data)
+
+    def _index(self) -> tuple[Any, Any]:
+        """Where the results are: one slot and a slice, or in a pool an array of each."""
+        slots = self._slots.tobytes()
+        if 0 not in self._tasks.tobytes() and slots.count(slots[0]) == len(slots):
+            return slots[0], self._rows
+        chosen = np.repeat(self._tasks, self._sizes).nonzero()[0]
+        return np.repeat(self._slots, self._sizes)[chosen], chosen + self._rows.start
+
+    def _columns(self, has_infos: bool) -> list[np.ndarray]:
+        return [*self._board.columns.values(), *[self._board.infos] * has_infos]
+
+    def _views(self, slot: int, has_infos: bool) -> tuple[list[memoryview], list[memoryview]]:
+        if (slot, has_infos) not in self._whole:
+            views = [_bytes(column[slot, self._rows]) for column in self._columns(has_infos)]
+            large = [view for view in views if len(view) >= _OWN_FRAME]
+            self._whole[slot, has_infos] = [view for view in views if len(view) < _OWN_FRAME], large
+        return self._whole[slot, has_infos]
+
+    def pack_results(self, frames: list[Any]) -> tuple[bool, bytes, bytes]:
+        """Add the large columns to `frames`, and return the rest."""
+        slots, rows = self._index()
+        has_infos = self._info_sizes is not None and any(self._info_sizes[slots, rows].tolist())
+        if isinstance(rows, slice):
+            small, large = self._views(slots, has_infos)
+        else:
+            small, large = [], [_bytes(column[slots, rows]) for column in self._columns(has_infos)]
+        frames += large
+        seconds = self._seconds.tobytes()
+        self._seconds.fill(0)  # The driver keeps the sums, which then outlive this actor.
+        return has_infos, seconds, b"".join(small)
+
+    def unpack_results(self, packed: tuple[bool, bytes, bytes], frames: Iterator[Any]) -> None:
+        has_infos, seconds, data = packed
+        slots, rows = self._index()
+        self._seconds += np.frombuffer(seconds)
+        if not has_infos and self._info_sizes is not None:
+            self._info_sizes[slots, rows] = 0
+        if isinstance(rows, slice):
+            small, large = self._views(slots, has_infos)
+            _fill(small, data)
+            for view in large:
+                view[:] = next(frames)
+            return
+        for column in self._columns(has_infos):
+            column[slots, rows] = np.frombuffer(next(frames), column.dtype).reshape(
+                len(rows), *column.shape[2:]
+            )

@@ -1,0 +1,71 @@
+"""GNU OpenMP, which torch uses: keeping its threads from deadlocking a fork, and off the workers' cores."""
+
+import _thread
+import ctypes
+import os
+import sys
+import time
+from typing import Any
+
+import threadpoolctl
+
+from vecrt.system import native
+
+_LONGEST_GAP = 0.1  # Steps that are further apart than this lose little to spinning threads.
+_SHORTEST_HOLD = 0.005
+
+
+def _runtimes() -> list[Any]:
+    """LLVM's and Intel's runtimes survive a fork by themselves, and cannot be calmed from a side thread."""
+    return threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
+
+
+def prepare_fork() -> None:
+    """End this thread's idle OpenMP threads, for which a child would wait for ever. They return on demand."""
+    for runtime in _runtimes():
+        if hasattr(runtime.dynlib, "omp_pause_resource_all"):
+            runtime.dynlib.omp_pause_resource_all(1)  # A soft pause keeps the settings.
+
+
+class Calmer:
+    """Call `pulse` when a step starts and when it ends.
+
+    An idle thread spins 300,000 times, but only 100 times while the runtime manages more threads than there
+    are processors (its manual, under GOMP_SPINCOUNT). So a side thread runs one empty parallel region and
+    sleeps. That slows a small network's training by a seventh, so it ends once steps stop coming.
+    """
+
+    def __init__(self) -> None:
+        self._is_wanted = not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+        self._modules = 0
+        self._runtimes: list[Any] = []
+        self._holds = False
+        self._last = self._gap = 0.0
+
+    def pulse(self) -> None:
+        if not self._runtimes and self._modules == len(sys.modules):
+            return
+        now = time.monotonic()
+        gap, self._last = now - self._last, now
+        self._gap = max(gap, 0.9 * self._gap) if gap < _LONGEST_GAP else self._gap
+        if self._holds or gap > _LONGEST_GAP:
+            return
+        if self._modules != len(sys.modules):  # An import may have loaded a runtime.
+            self._modules, self._runtimes = len(sys.modules), _runtimes() if self._is_wanted else []
+        teams = [(each.dynlib, size) for each in self._runtimes if (size := each.get_num_threads()) > 1]
+        if teams:
+            _thread.start_new_thread(self._hold, (teams,))
+            self._holds = True
+
+    def _hold(self, teams: list[tuple[Any, int]]) -> None:
+        try:
+            processors = len(native.affinity() or ()) or native.usable_cores()
+            nothing = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p)
+            for library, size in teams:
+                library.GOMP_parallel(nothing, None, max(2, processors - size + 2), 0)
+            while True:
+                time.sleep(hold := max(_SHORTEST_HOLD, 2 * self._gap))
+                if time.monotonic() - self._last > hold:
+                    return
+        finally:
+            self._holds = False

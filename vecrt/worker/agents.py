@@ -1,0 +1,176 @@
+"""The kinds for a PettingZoo `ParallelEnv`. PettingZoo itself is never imported."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecrt.batching.layout import Layout
+from vecrt.batching.leaves import ArrayLeaf
+from vecrt.batching.spaces import same_space
+from vecrt.worker.board import Rows
+from vecrt.worker.kinds import Layered, Result, Slot, samples
+
+
+def empty_sample(space: spaces.Space[Any]) -> Any:
+    """What an absent agent observes."""
+    layout = Layout(space)
+    parts = [
+        np.zeros(x.shape, x.dtype) if isinstance(x, ArrayLeaf) else _empty(x.space) for x in layout.leaves
+    ]
+    return layout.build(parts)
+
+
+def _empty(space: spaces.Space[Any]) -> Any:
+    if isinstance(space, spaces.Graph):
+        if space.edge_space is None:
+            return spaces.GraphInstance(_no_rows(space.node_space), None, None)
+        return spaces.GraphInstance(
+            *map(_no_rows, (space.node_space, space.edge_space)), np.zeros((0, 2), np.int32)
+        )
+    if isinstance(space, spaces.Sequence):
+        return _no_rows(space.feature_space) if space.stack else ()
+    if isinstance(space, spaces.OneOf):
+        return np.int64(0), empty_sample(space.spaces[0])
+    return "" if isinstance(space, spaces.Text) else None
+
+
+def _no_rows(space: spaces.Space[Any]) -> Any:
+    layout = Layout(space)
+    return layout.build(
+        [np.zeros((0, *x.shape), x.dtype) if isinstance(x, ArrayLeaf) else () for x in layout.leaves]
+    )
+
+
+class AgentRows(Layered):
+    """One row for each possible agent. Each part of a result is a list by agent."""
+
+    name = "rows"
+
+    def __init__(self, env: Any) -> None:
+        if not hasattr(env, "possible_agents"):
+            raise TypeError(
+                "a multi-agent env needs `possible_agents`, so that each agent can have its place"
+            )
+        self.env, self.agents = env, tuple(env.possible_agents)
+        self._known = frozenset(self.agents)
+        found = [
+            [getattr(env, name)(agent) for agent in self.agents]
+            for name in ("observation_space", "action_space")
+        ]
+        self._empty = [empty_sample(space) for space in found[0]]
+        self.observation_space, self.action_space = map(self._join_spaces, found)
+
+    def _join_spaces(self, found: list[Any]) -> spaces.Space[Any]:
+        self.size = len(found)
+        for agent, space in zip(self.agents, found):
+            if not same_space(found[0], space):
+                raise ValueError(
+                    f"agents can be rows only if their spaces are equal, but {self.agents[0]!r} has {found[0]} "
+                    f'and {agent!r} has {space}: pass agents="dict"'
+                )
+        return found[0]
+
+    def reset(self, **arguments: Any) -> tuple[Any, Any]:
+        observations, infos = self.env.reset(**arguments)
+        return self._by_agent(set(self.env.agents), observations, {}, {}, {}, infos)[::4]
+
+    def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
+        alive = set(self.env.agents)
+        chosen = self._split_actions(layout, actions, at)
+        result = self.env.step({agent: chosen[agent] for agent in self.env.agents})
+        return self._by_agent(alive.union(self.env.agents), *result)
+
+    def _split_actions(self, layout: Layout, actions: list[Any], at: int) -> dict[Any, Any]:
+        return {
+            agent: layout.build([leaf[row] for leaf in actions]) for row, agent in enumerate(self.agents, at)
+        }
+
+    def _by_agent(self, present: set[Any], observations: Any, *others: Any) -> Result:
+        if not present <= self._known:
+            raise ValueError(
+                f"the agents {sorted(map(str, present - self._known))} are not in `possible_agents`"
+            )
+        seen = [
+            observations[agent] if agent in present and agent in observations else empty
+            for agent, empty in zip(self.agents, self._empty)
+        ]
+        rewards, terminated, truncated, infos = (
+            [values.get(agent, default) if agent in present else default for agent in self.agents]
+            for values, default in zip(others, (0.0, False, False, None))
+        )
+        return seen, rewards, terminated, truncated, infos
+
+    def is_over(self, result: Result) -> bool:
+        return not self.env.agents
+
+    def first(self, observation: Any, info: Any) -> Result:
+        nothing = [False] * len(self.agents)
+        return observation, [0.0] * len(self.agents), nothing, nothing, info
+
+    def lost(self, layout: Layout, last: Rows) -> Result:
+        alive = last.columns["alive"].ravel().tolist()
+        seen = [
+            own if lives else empty
+            for own, lives, empty in zip(self._last_seen(layout, last), alive, self._empty)
+        ]
+        return seen, [0.0] * len(alive), [False] * len(alive), alive, [None] * len(alive)
+
+    def _last_seen(self, layout: Layout, last: Rows) -> list[Any]:
+        return samples(layout, last)
+
+    def store_final(self, slot: Slot, row: int, result: Result, over: bool) -> None:
+        for own, (observation, _, terminated, truncated, info) in enumerate(zip(*result), row):
+            if terminated or truncated:
+                slot.infos.add(own, {"final_obs": observation, "final_info": info or {}})
+
+    def _alive(self, waits: bool) -> list[bool]:
+        alive = () if waits else set(self.env.agents)
+        return [agent in alive for agent in self.agents]
+
+    def store(self, slot: Slot, row: int, result: Result, over: bool, waits: bool) -> None:
+        observations, rewards, terminated, truncated, infos = result
+        rows, columns = slice(row, row + self.size), slot.columns
+        self._store_rewards(slot, rows, rewards, (self.size,))
+        columns["terminated"][rows], columns["truncated"][rows] = terminated, truncated
+        columns["ended"][rows], columns["alive"][rows] = waits, self._alive(waits)
+        for own, (observation, info) in enumerate(zip(observations, infos), row):
+            slot.layout.write(slot.targets, own, observation)
+            if info:
+                slot.infos.add(own, info)
+
+
+class AgentDict(AgentRows):
+    """One row, whose observation and action are Dicts by agent."""
+
+    name = "dict"
+
+    def _join_spaces(self, found: list[Any]) -> spaces.Space[Any]:
+        return spaces.Dict(list(zip(self.agents, found)))  # A list keeps their order.
+
+    def _split_actions(self, layout: Layout, actions: list[Any], at: int) -> dict[Any, Any]:
+        return layout.build([leaf[at] for leaf in actions])
+
+    def _last_seen(self, layout: Layout, last: Rows) -> list[Any]:
+        return list(samples(layout, last)[0].values())
+
+    def _nest(self, result: Result) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        infos = {agent: info for agent, info in zip(self.agents, result[4]) if info}
+        return dict(zip(self.agents, result[0])), infos
+
+    def store_final(self, slot: Slot, row: int, result: Result, over: bool) -> None:
+        if over:
+            slot.infos.add(row, dict(zip(("final_obs", "final_info"), self._nest(result))))
+
+    def store(self, slot: Slot, row: int, result: Result, over: bool, waits: bool) -> None:
+        _, rewards, terminated, truncated, _ = result
+        columns = slot.columns
+        columns["rewards"][row] = np.reshape(np.array(rewards, np.float64), len(self.agents))
+        columns["agent terminated"][row], columns["agent truncated"][row] = terminated, truncated
+        columns["alive"][row] = self._alive(waits)
+        slot.truncated[row] = is_cut = over and any(truncated)
+        slot.terminated[row], slot.ended[row] = over and not is_cut, waits
+        observation, info = self._nest(result)
+        slot.layout.write(slot.targets, row, observation)
+        if info:
+            slot.infos.add(row, info)

@@ -1,0 +1,208 @@
+"""How each kind of env fills its rows of the board. `agents` has the kinds for PettingZoo.
+
+A kind's `step` returns (observation, reward, terminated, truncated, info), each in the kind's own form.
+"""
+
+from typing import Any, ClassVar
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from vecrt.batching.actions import unbatch
+from vecrt.batching.layout import Layout
+from vecrt.batching.leaves import ArrayLeaf
+from vecrt.batching.records import InfoWriter
+from vecrt.worker.board import Board, Rows
+
+Result = tuple[Any, Any, Any, Any, Any]
+
+
+class Slot:
+    """Where a group writes: one slot's columns, a target for each leaf of the observation, and the infos."""
+
+    def __init__(self, board: Board, slot: int, ragged: list[Any], infos: InfoWriter) -> None:
+        self.columns = {name: column[slot] for name, column in board.columns.items()}
+        self.targets = board.layout.interleave([leaf[slot] for leaf in board.leaves], ragged)
+        self.layout, self.infos = board.layout, infos
+        # Memory views take one number several times as fast as arrays do.
+        self.rewards, self.terminated, self.truncated, self.ended = (
+            self.columns[name].data for name in ("rewards", "terminated", "truncated", "ended")
+        )
+
+
+def layers(env: Any) -> list[Any]:
+    """An env's wrappers, outermost first, and then the env itself."""
+    found = [env]
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) or any(
+        base.__module__.startswith(("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions"))
+        for base in type(env).__mro__
+    ):
+        env = vars(env).get("aec_env") or env.env
+        found.append(env)
+    return found
+
+
+class Single:
+    """One agent in one row. The other kinds override what differs for them."""
+
+    name: ClassVar[str] = "single"
+    size = 1
+    agents: tuple[Any, ...] = ()
+    reward_space: spaces.Box | None = None
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self._find_reward_space()
+
+    def _find_reward_space(self) -> None:
+        for layer in layers(self.env):
+            if type(layer).__name__ == "LinearReward":  # MO-Gymnasium's, which gives one number.
+                return
+            if isinstance(space := getattr(layer, "reward_space", None), spaces.Box):
+                self.reward_space = space if space.shape else None
+                return
+
+    def get(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self.env.set_wrapper_attr(name, value)
+
+    def reset(self, **arguments: Any) -> tuple[Any, Any]:
+        return self.env.reset(**arguments)
+
+    def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
+        """`actions` has a batch for each leaf of `layout`, in which this env's rows start `at`."""
+        return self.env.step(
+            layout.build([leaf[at] for leaf in actions]) if layout.is_nested else actions[0][at]
+        )
+
+    def is_over(self, result: Result) -> Any:
+        """Whether the env has to be reset after the step that it has just taken."""
+        return result[2] or result[3]
+
+    def first(self, observation: Any, info: Any) -> Result:
+        """A reset, as the result of a step."""
+        return observation, self._no_reward(), False, False, info
+
+    def lost(self, layout: Layout, last: Rows) -> Result:
+        """The result that ends an episode whose env is gone."""
+        return samples(layout, last)[0], self._no_reward(), False, True, {}
+
+    def _no_reward(self) -> Any:
+        return 0.0 if self.reward_space is None else np.zeros(self.reward_space.shape)
+
+    def store_final(self, slot: Slot, row: int, result: Result, over: bool) -> None:
+        """Under same-step autoreset, keep what a reset would overwrite."""
+        if over:
+            slot.infos.add(row, {"final_obs": result[0], "final_info": result[4]})
+
+    def store(self, slot: Slot, row: int, result: Result, over: bool, waits: bool) -> None:
+        """`over` if the episode ended in this step, and `waits` if the env has not been reset since."""
+        observation, reward, slot.terminated[row], slot.truncated[row], info = result
+        slot.ended[row] = waits
+        if type(reward) is float and self.reward_space is None:
+            slot.rewards[row] = reward
+        else:
+            self._store_rewards(slot, row, reward, ())
+        if info:
+            slot.infos.add(row, info)
+        slot.layout.write(slot.targets, row, observation)
+
+    def _store_rewards(self, slot: Slot, rows: int | slice, reward: Any, count: tuple[int, ...]) -> None:
+        array, space = np.asarray(reward), self.reward_space
+        is_vector = space is not None and array.shape == (*count, *space.shape)
+        if array.dtype.kind not in "biuf" or not (is_vector or array.size == (count or (1,))[0]):
+            wanted = "one number" if space is None else f"the shape {space.shape} of `reward_space`"
+            raise TypeError(f"reward: expected {wanted}{' a row' * len(count)}, got {reward!r:.80}")
+        if space is not None:
+            slot.columns["scalar"][rows] = not is_vector
+        ones = (1,) * len(space.shape) if space else ()
+        slot.columns["rewards"][rows] = array if is_vector else array.reshape(count + ones)
+
+
+class Layered(Single):
+    """A kind whose wrappers have no `get_wrapper_attr`."""
+
+    def _owner(self, name: str) -> Any:
+        found = layers(self.env)
+        owners = [layer for layer in found if name in vars(layer) or hasattr(type(layer), name)]
+        return (owners or found)[0]
+
+    def get(self, name: str) -> Any:
+        return getattr(self._owner(name), name)
+
+    def set(self, name: str, value: Any) -> None:
+        setattr(self._owner(name), name, value)
+
+
+class Batched(Layered):
+    """A `gymnasium.vector.VectorEnv`, which resets its own rows."""
+
+    name = "batched"
+
+    def __init__(self, env: Any, mode: AutoresetMode) -> None:
+        self.env, self.size, self._mode = env, int(env.num_envs), mode
+        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        self._find_reward_space()
+        own = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        if own is not mode:
+            raise ValueError(
+                f"this batched env resets its own rows, in the mode {own.value}, but `autoreset_mode` is "
+                f"{mode.value}: give both the same"
+            )
+
+    def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
+        parts = [part[at : at + self.size] for part in actions]
+        parts = [
+            np.asarray(x) if isinstance(leaf, ArrayLeaf) else tuple(x)
+            for leaf, x in zip(layout.leaves, parts)
+        ]
+        return self.env.step(layout.build(parts))
+
+    def is_over(self, result: Result) -> bool:
+        return False
+
+    def _no_reward(self) -> Any:
+        return np.zeros((self.size, *(self.reward_space.shape if self.reward_space else ())))
+
+    def lost(self, layout: Layout, last: Rows) -> Result:
+        return _batch(layout, last), self._no_reward(), False, ~last.columns["ended"], {}
+
+    def store_final(self, slot: Slot, row: int, result: Result, over: bool) -> None:
+        if over:  # Only after a loss.
+            for own, sample in enumerate(unbatch(slot.layout.space, result[0], self.size), row):
+                slot.infos.add(own, {"final_obs": sample, "final_info": {}})
+
+    def store(self, slot: Slot, row: int, result: Result, over: bool, waits: bool) -> None:
+        observations, rewards, terminated, truncated, infos = result
+        rows, columns = slice(row, row + self.size), slot.columns
+        self._store_rewards(slot, rows, rewards, (self.size,))
+        columns["terminated"][rows], columns["truncated"][rows] = terminated, truncated
+        ended = columns["terminated"][rows] | columns["truncated"][rows]
+        columns["ended"][rows] = waits or (self._mode is not AutoresetMode.SAME_STEP and ended)
+        for leaf, target, part in zip(slot.layout.leaves, slot.targets, slot.layout.split(observations)):
+            if isinstance(leaf, ArrayLeaf):
+                target[rows] = leaf.cast(part, (self.size, *leaf.shape))
+            elif len(part) == self.size:
+                target.update(enumerate(part, row))
+            else:
+                raise ValueError(f"{leaf.name}: expected {self.size} rows, got {len(part)}")
+        if infos:
+            unmasked = "final_obs" in infos and "_final_obs" not in infos
+            slot.infos.add_batch(
+                np.arange(row, rows.stop), {**infos, "_final_obs": ended} if unmasked else infos
+            )
+
+
+def _batch(layout: Layout, rows: Rows) -> Any:
+    fixed = [rows.columns[number] for number in range(len(layout.fixed))]
+    return layout.build(layout.interleave(fixed, rows.ragged))
+
+
+def samples(layout: Layout, rows: Rows) -> list[Any]:
+    """The observation of each row."""
+    return list(unbatch(layout.space, _batch(layout, rows), len(rows.columns["ended"])))

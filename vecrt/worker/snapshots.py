@@ -1,0 +1,136 @@
+"""Saving an env with its wrappers, and putting that state into another env of its kind."""
+
+import io
+import pickle
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.utils import EzPickle
+
+from vecrt.batching import pickling
+from vecrt.worker.board import Rows
+from vecrt.worker.kinds import Single, layers
+from vecrt.worker.record import Record
+
+_HOOKS = "give it the methods `snapshot_state()` and `restore_state(state)`"
+_RECORDED = ("ended", "last", "restarted", "seed", "is_blank")
+
+
+class Snapshot(NamedTuple):
+    """One env's state. It fits the envs that have the same `signature`."""
+
+    signature: str
+    data: bytes
+
+    def __repr__(self) -> str:
+        return f"Snapshot({self.signature}, {len(self.data)} bytes)"
+
+
+def signature(kind: Single) -> str:
+    names = "<".join(type(layer).__name__ for layer in layers(kind.env))
+    return f"{names}, {kind.size} x {_form(kind.observation_space)}"
+
+
+def _form(space: Any) -> str:
+    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
+        parts = space.spaces.values() if isinstance(space.spaces, dict) else space.spaces
+        return f"({', '.join(map(_form, parts))})"
+    return f"{type(space).__name__}{space.shape or ''}"
+
+
+class _Pickler(pickling.Pickler):
+    """A reference to the env or one of its wrappers comes back as the one in the same place."""
+
+    def __init__(self, file: io.BytesIO, chain: list[Any]) -> None:
+        super().__init__(file)
+        self._places = {id(layer): place for place, layer in enumerate(chain)}
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self._places.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, EzPickle):
+            raise TypeError(f"it holds a {type(value).__name__}, which would come back as a new one")
+        return super().reducer_override(value)
+
+
+def take(record: Record, rows: Rows) -> Snapshot:
+    chain, file = layers(record.kind.env), io.BytesIO()
+    pickler = _Pickler(file, chain)
+    for layer in chain:
+        try:
+            pickler.dump(_state_of(layer))
+        except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"cannot take a snapshot of {type(layer).__name__}, as {error}: {_HOOKS}"
+            ) from error
+    pickler.dump((rows, [getattr(record, name) for name in _RECORDED]))
+    return Snapshot(signature(record.kind), file.getvalue())
+
+
+def restore(record: Record, data: bytes) -> Rows:
+    """Returns the env's last results at the time of the snapshot."""
+    chain = layers(record.kind.env)
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> Any:
+            return chain[place]
+
+    unpickler = Unpickler(io.BytesIO(data))
+    states, (rows, fields) = [unpickler.load() for _ in chain], unpickler.load()
+    for layer, state in zip(chain, states):
+        _put_state(layer, state)
+    for name, value in zip(_RECORDED, fields):
+        setattr(record, name, value)
+    record.direct = record.finished = None
+    return rows
+
+
+def _has_hooks(layer: Any) -> bool:
+    return hasattr(type(layer), "snapshot_state") and hasattr(type(layer), "restore_state")
+
+
+def _simulator(layer: Any) -> str | None:
+    names = {base.__name__ for base in type(layer).__mro__}
+    return next((name for name in ("MujocoEnv", "AtariEnv") if name in names), None)
+
+
+def _stays(layer: Any, name: str) -> bool:
+    """Whether an attribute is a window or a simulator's handle, which each env keeps for itself."""
+    handles = {"MujocoEnv": ("model", "data", "mujoco_renderer"), "AtariEnv": ("ale",)}
+    is_window = type(vars(layer)[name]).__module__.startswith("pygame")
+    return is_window or name in handles.get(_simulator(layer) or "", ())
+
+
+def _state_of(layer: Any) -> tuple[dict[str, Any], Any]:
+    """Its attributes, and its own or its simulator's state."""
+    if _has_hooks(layer):
+        names = ("_np_random", "_np_random_seed")
+        return {name: vars(layer)[name] for name in names if name in vars(layer)}, layer.snapshot_state()
+    simulator = _simulator(layer)
+    if isinstance(layer, EzPickle) and not simulator:
+        raise TypeError("it is an EzPickle env, whose pickle is a new env")
+    if any(vars(base).get("__slots__") for base in type(layer).__mro__):
+        raise TypeError("it keeps state in __slots__")
+    attributes = {name: value for name, value in vars(layer).items() if not _stays(layer, name)}
+    if simulator == "AtariEnv":
+        return attributes, layer.ale.cloneState(include_rng=True)
+    # The whole of MuJoCo's data: envs such as Ant read positions that the last step derived.
+    return attributes, layer.data if simulator else None
+
+
+def _put_state(layer: Any, state: tuple[dict[str, Any], Any]) -> None:
+    attributes, own = state
+    if _has_hooks(layer):
+        layer.restore_state(own)
+        vars(layer).update(attributes)
+        return
+    kept = {name: value for name, value in vars(layer).items() if _stays(layer, name)}
+    vars(layer).clear()
+    vars(layer).update(attributes | kept)
+    if _simulator(layer) == "AtariEnv":
+        layer.ale.restoreState(own)
+    elif _simulator(layer):
+        import mujoco
+
+        mujoco.mj_copyData(layer.data, layer.model, own)
