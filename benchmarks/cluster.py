@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import vecrt
 from benchmarks.report import Calls, compare, judge, run_parts, show
-from benchmarks.workloads import Replay, Sleeper, cartpole, floats
+from benchmarks.workloads import Replay, Sleeper, camera, cartpole, floats
 from vecrt import learning
 from vecrt.cli.timing import Stepper
 from vecrt.cluster import RayVectorEnv, local_cluster
@@ -125,18 +125,37 @@ def nodes() -> None:
     show(rates)
 
 
+def direct() -> None:
+    """Half a CPU for each actor lets both vector envs stand at once."""
+
+    def on_ray(factories, is_direct: bool):
+        return lambda: Stepper(RayVectorEnv(factories, 2, cpus_per_actor=0.5, direct=is_direct))
+
+    with local_cluster(2):
+        for label, factories, target in (
+            ("CartPole x 64", [cartpole] * 64, 3),
+            ("Camera x 8", [camera] * 8, 2),
+        ):
+            local = functools.partial(vecrt.AsyncVectorEnv, factories)
+            builders = {"direct": on_ray(factories, True), "calls": on_ray(factories, False)}
+            rates = compare({"local": lambda local=local: Stepper(local()), **builders}, rounds=11)
+            judge(f"{label} on 2 actors: direct / Ray calls", rates["direct"], rates["calls"], target)
+            if target == 3:
+                judge(f"{label} on 2 actors: direct / local", rates["direct"], rates["local"], 0.5)
+            show(rates)
+
+
 def costs() -> None:
-    """The driver's CPU time, with Ray's threads, for the estimates in the docs."""
-    megabyte = spaces.Box(0, 255, (10**6,), np.uint8)
+    """The driver's CPU time, with Ray's and ZeroMQ's threads, for the estimates in the docs."""
+    spaces_by_name = {"tiny": floats(4), "1 MB": spaces.Box(0, 255, (10**6,), np.uint8)}
     with local_cluster(4):
-        for label, space, actors in (("tiny", floats(4), 1), ("tiny", floats(4), 4), ("1 MB", megabyte, 4)):
-            runner = Stepper(RayVectorEnv([functools.partial(Replay, space)] * actors, actors))
-            runner.run(1)
+        for (label, space), is_direct in itertools.product(spaces_by_name.items(), (True, False)):
+            runner = Stepper(RayVectorEnv([functools.partial(Replay, space)] * 4, 4, direct=is_direct))
+            runner.run(0.5)
             cpu, start = time.process_time(), time.perf_counter()
-            messages = runner.run(4) * (time.perf_counter() - start)
+            messages = runner.run(2) * (time.perf_counter() - start)
             each = (time.process_time() - cpu) / messages
-            step = (time.perf_counter() - start) / messages * actors
-            print(f"{actors} x {label}: a step {step * 1e3:.2f} ms, CPU {each * 1e3:.2f} ms an actor")
+            print(f"4 x {label}, direct={is_direct}: CPU {each * 1e3:.3f} ms for an actor's step")
             runner.close()
 
 
@@ -161,4 +180,4 @@ def _killing_midway(cluster: vecrt.cluster.LocalCluster) -> contextlib.AbstractC
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, lockstep, rollouts, nodes, costs, returns)
+    run_parts(__doc__, lockstep, direct, rollouts, nodes, costs, returns)

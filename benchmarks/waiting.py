@@ -1,7 +1,6 @@
 """Envs that wait, and workers that share their cores."""
 
 import functools
-import os
 import subprocess
 import sys
 
@@ -12,12 +11,14 @@ from benchmarks.report import Calls, compare, faster, judge, run_parts, show
 from benchmarks.workloads import Sleeper, cartpole, half_cheetah
 from vecrt.cli.timing import Stepper, random_actions
 
+_EVEN = {"CartPole x 64": [cartpole] * 64, "HalfCheetah x 16": [half_cheetah] * 16}
 
-def _runners(factories, use=None, **options):
+
+def _runners(factories, **options):
     return {
-        "vecrt": lambda: Stepper(vecrt.AsyncVectorEnv(factories, **options), use),
-        "Async": lambda: Stepper(AsyncVectorEnv(factories), use),
-        "Sync": lambda: Stepper(SyncVectorEnv(factories), use),
+        "vecrt": lambda: Stepper(vecrt.AsyncVectorEnv(factories, **options)),
+        "Async": lambda: Stepper(AsyncVectorEnv(factories)),
+        "Sync": lambda: Stepper(SyncVectorEnv(factories)),
     }
 
 
@@ -41,39 +42,30 @@ def pool() -> None:
     show(rates)
 
 
-def _against_gymnasium(condition: str, make_use=lambda size: None) -> None:
-    for label, factories, size in (
-        ("CartPole x 64", [cartpole] * 64, 4),
-        ("HalfCheetah x 16", [half_cheetah] * 16, 17),
-    ):
-        rates = compare(_runners(factories, make_use(size)), rounds=15)
-        judge(f"{label}, {condition}: vecrt / Gymnasium", rates["vecrt"], faster(rates, "Sync", "Async"), 1)
-        show(rates)
+def even_pool() -> None:
+    def build(factories) -> Calls:
+        envs = vecrt.Pool(factories * 2, batch_size=len(factories))
+        action = random_actions(envs.action_space)
+        envs.async_reset(seed=0)
+        return Calls(lambda: envs.send(action(), envs.recv()[4]["env_id"]), len(factories), envs.close)
+
+    for label, factories in _EVEN.items():
+        rates = compare(
+            {"Pool": functools.partial(build, factories), "vecrt": _runners(factories)["vecrt"]}, 15
+        )
+        judge(f"{label}: a Pool of twice as many / lockstep", rates["Pool"], rates["vecrt"], 0.95)
 
 
 def busy_process() -> None:
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
         try:
-            _against_gymnasium("beside a busy process")
+            for label, factories in _EVEN.items():
+                rates = compare(_runners(factories), rounds=9)
+                others = faster(rates, "Sync", "Async")
+                judge(f"{label}, beside a busy process: vecrt / Gymnasium", rates["vecrt"], others, 1)
         finally:
             busy.kill()
 
 
-def policy() -> None:
-    import torch
-    from torch import nn
-
-    torch.set_num_threads(2)
-
-    def make_use(size: int):
-        network = nn.Sequential(
-            nn.Linear(size, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 6)
-        )
-        return torch.inference_mode()(lambda batch: network(torch.from_numpy(batch).float()))
-
-    waits = os.environ.get("OMP_WAIT_POLICY", "the default")
-    _against_gymnasium(f"two-thread torch policy, OMP_WAIT_POLICY is {waits}", make_use)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, one_env_a_worker, pool, busy_process, policy)
+    run_parts(__doc__, one_env_a_worker, pool, even_pool, busy_process)

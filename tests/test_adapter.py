@@ -6,7 +6,6 @@ from gymnasium.vector import utils
 import vecrt
 from tests.checks import assert_same
 from tests.envs import SPACES, Sampler, box
-from vecrt.batching.layout import Layout
 
 
 def aimed(target, *args, **kwargs):

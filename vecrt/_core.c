@@ -2,7 +2,7 @@
  *
  *   Signals   wakes workers and waits for them              system/signals.py
  *   Stepper   a worker's loop over its envs                 worker/group.py
- *   gather    copies a batch out of the board               worker/board.py
+ *   scatter, gather   actions onto the board, a batch off   worker/board.py
  *   measure, cut, store   ragged arrays, such as graphs'    batching/columns.py, system/mailbox.py
  *
  * The board's columns are arrays of shape (slots, rows, ...); worker/board.py describes them.
@@ -578,6 +578,38 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
     return batches;
 }
 
+enum { MOST_SCATTERED = 1024 }; /* NumPy is faster on more rows. */
+
+/* `places` has the board's actions as each dtype that they may have. */
+static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *given, *rows, *places;
+    PyArrayObject *codes;
+    Py_ssize_t count, start = 0, stop, step;
+    if (!PyArg_ParseTuple(args, "OOnO!O!", &given, &rows, &count, &PyList_Type, &places, &PyArray_Type, &codes))
+        return NULL;
+    if (PySlice_Check(rows) && PySlice_Unpack(rows, &start, &stop, &step)) return NULL;
+    npy_intp *listed = is_vector(rows, NPY_INTP) && PyArray_SIZE(ARRAY(rows)) == count ? PyArray_DATA(ARRAY(rows)) : NULL;
+    PyArrayObject *actions = ARRAY(given);
+    if (!PyArray_CheckExact(given) || !PyArray_ISCARRAY_RO(actions) || !PyArray_NDIM(actions) || !count ||
+        count > MOST_SCATTERED || PyArray_DIM(actions, 0) != count || !(listed || PySlice_Check(rows)))
+        Py_RETURN_NONE;
+    for (Py_ssize_t code = 0; code < PyList_GET_SIZE(places); code++) {
+        PyArrayObject *place = ARRAY(PyList_GET_ITEM(places, code));
+        if (PyArray_TYPE(place) != PyArray_TYPE(actions) || PyArray_NDIM(place) != PyArray_NDIM(actions) ||
+            !PyArray_CompareLists(PyArray_DIMS(place) + 1, PyArray_DIMS(actions) + 1, PyArray_NDIM(place) - 1))
+            continue;
+        npy_intp size = PyArray_NBYTES(actions) / count;
+        for (npy_intp i = 0; i < count; i++) {
+            npy_intp row = listed ? listed[i] : start + i;
+            if ((npy_uintp)row >= (npy_uintp)PyArray_SIZE(codes)) Py_RETURN_NONE;
+            memcpy(PyArray_GETPTR1(place, row), PyArray_BYTES(actions) + i * size, (size_t)size);
+            *(uint8_t *)PyArray_GETPTR1(codes, row) = (uint8_t)code;
+        }
+        Py_RETURN_TRUE;
+    }
+    Py_RETURN_NONE;
+}
+
 static PyArray_Descr *dtype_of(char code) {
     const char *found = strchr(SCALAR_CODES, code == 'x' ? 'l' : code == 'y' ? 'd' : code == 'z' ? '?' : code);
     return found && *found ? scalar_dtypes[found - SCALAR_CODES] : NULL;
@@ -610,7 +642,7 @@ static PyObject *gather_infos(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *column, *slots, *rows;
     Choice choice;
     if (!PyArg_ParseTuple(args, "OOO", &column, &slots, &rows) || !choose(&choice, column, slots, rows)) return NULL;
-    if (!choice.count || row_bytes(column) != sizeof(Info)) Py_RETURN_NONE;
+    if (!choice.count || row_bytes(column) != sizeof(Info)) return PyDict_New();
     Info first = *(Info *)chosen(column, &choice, 0);
     if ((uint64_t)first.size > INFO_KEYS || (first.size && first.keys[first.size - 1])) Py_RETURN_NONE;
     for (npy_intp i = 1; i < choice.count; i++) {
@@ -696,6 +728,7 @@ static PyObject *store(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* Where one of these returns None, its input is not usual. */
 static PyMethodDef functions[] = {
+    {"scatter", scatter, METH_VARARGS, "scatter(actions, rows, count, places, codes): put actions on the board."},
     {"gather", gather, METH_VARARGS, "gather(columns, slots, rows): a new array for each column."},
     {"gather_infos", gather_infos, METH_VARARGS, "gather_infos(column, slots, rows): the batch of like infos."},
     {"measure", measure, METH_O, "measure(arrays): the lengths and total bytes of arrays that differ in no more."},

@@ -14,7 +14,9 @@ def checked_leaves(layout: Layout, actions: Any, n: int) -> list[Any]:
     """Return each leaf of a batch of actions as something that can be sliced, or raise."""
     parts = []
     for leaf, part in zip(layout.leaves, layout.split(actions)):
-        if isinstance(leaf, ArrayLeaf) and hasattr(part, "__array__"):
+        if type(part) is np.ndarray and part.dtype.kind != "V":
+            pass
+        elif isinstance(leaf, ArrayLeaf) and hasattr(part, "__array__"):
             part = _as_array(part)
         elif isinstance(leaf, ArrayLeaf) and isinstance(part, list | tuple):
             part = [_as_array(each)[()] if hasattr(each, "detach") else each for each in part]

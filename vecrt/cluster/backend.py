@@ -25,7 +25,7 @@ from vecrt.supervisor.options import Options
 from vecrt.worker.board import Board, Plan
 from vecrt.worker.errors import name_envs
 from vecrt.worker.factories import Factory, pickle_registry
-from vecrt.worker.protocol import DONE, Order, Reply
+from vecrt.worker.protocol import Order, Reply
 
 # An actor takes one request at a time, so it answers this often even if its workers do not: then it can be
 # closed, or given orders for the workers that are free.
@@ -183,7 +183,7 @@ class RayBackend:
             self._wait_for_ray(every, 0 if ready or not has_calls else timeout, replies)
         return replies
 
-    def _wait_for_ray(self, every: bool, timeout: float, replies: dict[int, Reply]) -> None:
+    def _wait_for_ray(self, every: bool, timeout: float, replies: dict[int, Any]) -> None:
         """For the exchanges that are Ray calls, and for news of actors whose sockets are silent."""
         self._check_cluster()
         self._next_check = monotonic() + _PATIENCE
@@ -210,7 +210,7 @@ class RayBackend:
         line.cut_at = line.cut_at or monotonic()
         return monotonic() - line.cut_at > _VERDICT_SECONDS
 
-    def _receive(self, line: _Line, frames: list[Any], replies: dict[int, Reply]) -> None:
+    def _receive(self, line: _Line, frames: list[Any], replies: dict[int, Any]) -> None:
         epoch, packed, inspected = pickle.loads(frames[0])
         if epoch != self._epoch:
             return
@@ -219,9 +219,7 @@ class RayBackend:
             line.running.discard(own)
             if results:
                 self._wires[line.first + own].unpack_results(results, rest)
-            replies[line.first + own] = (
-                Reply(flags, message, loss, was_closing) if flags or message or loss else DONE
-            )
+            replies[line.first + own] = Reply(flags, message, loss, was_closing) if flags or loss else message
         if not line.has_answered:
             self._actors.placement.found_room()
             self._connect(line)
@@ -249,7 +247,7 @@ class RayBackend:
                 stacklevel=2,
             )
 
-    def _lose(self, line: _Line, error: BaseException, replies: dict[int, Reply]) -> None:
+    def _lose(self, line: _Line, error: BaseException, replies: dict[int, Any]) -> None:
         assert line.actor is not None
         envs = range(self.spans[line.first].start, self.spans[line.first + line.size - 1].stop)
         loss = self._actors.lose(line.actor, f"the actor of {name_envs(envs)}", error)

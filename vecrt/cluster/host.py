@@ -14,7 +14,7 @@ from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
 from vecrt.cluster.wire import Wire
 from vecrt.supervisor.clock import SLICE
 from vecrt.supervisor.local import LocalBackend
-from vecrt.worker.protocol import DONE, FAILED, Order
+from vecrt.worker.protocol import FAILED, Order, Reply
 
 
 def uses_tls() -> bool:
@@ -55,7 +55,7 @@ class Host(Resident):
         if epoch != self._epoch:
             self._epoch, owing = epoch, backend.owing()
             running.update(dict.fromkeys(self._started, False))
-            replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, DONE)
+            replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, 0)
         if plan is not None:
             board = backend.open_board(pickle.loads(plan))
             self._wires = [Wire(board, span) for span in backend.spans]
@@ -71,12 +71,13 @@ class Host(Resident):
         while len(replies) < len(running) and (every or not replies):
             for worker, reply in backend.wait(every, min(SLICE, patience)).items():
                 replies[worker] = reply
-                every = every and not (reply.loss or reply.flags & FAILED)
+                every = every and type(reply) is not Reply
             if monotonic() > deadline:
                 break
         frames: list[Any] = []
         packed = []
-        for worker, (flags, message, loss, was_closing, _) in replies.items():
+        for worker, reply in replies.items():
+            flags, message, loss, was_closing, _ = reply if type(reply) is Reply else Reply(0, reply)
             has_results = running.pop(worker) and not (loss or flags & FAILED)
             results = self._wires[worker].pack_results(frames) if has_results else None
             packed.append((worker, flags, message and bytes(message), loss, was_closing, results))

@@ -33,7 +33,7 @@ class Wire:
             _bytes(x) for x in (*cells, *[x[self._rows] for x in board.action_codes + board.action_cells])
         ]
         self._seconds = board.seconds[envs]
-        self._info_sizes = board.infos[..., :8].view(np.int64)[..., 0] if board.is_plain else None
+        self._info_sizes = board.info_sizes
         self._whole: dict[tuple[int, bool], tuple[list[memoryview], list[memoryview]]] = {}
 
     def pack_order(self) -> bytes:

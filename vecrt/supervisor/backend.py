@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from vecrt.supervisor.options import Options
 from vecrt.worker.board import Board, Plan
 from vecrt.worker.factories import Factories, Factory
-from vecrt.worker.protocol import Order, Reply
+from vecrt.worker.protocol import Order
 
 
 class Backend(Protocol):
@@ -30,8 +30,8 @@ class Backend(Protocol):
     def send(self, orders: dict[int, Order]) -> None:
         """A worker that is gone answers each order with its loss."""
 
-    def wait(self, every: bool, timeout: float) -> dict[int, Reply]:
-        """Return the replies that are there, after waiting for one or `every` one. It may return early."""
+    def wait(self, every: bool, timeout: float) -> dict[int, Any]:
+        """Return each `Reply` that is there, after waiting for one or `every` one. It may return early."""
 
     def owing(self) -> list[int]:
         """Make good what an interrupt left half done, and return the workers whose replies are still to come."""

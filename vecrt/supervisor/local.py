@@ -21,7 +21,7 @@ from vecrt.worker.factories import Factory
 from vecrt.worker.life import Post
 from vecrt.worker.origin import Origin
 from vecrt.worker.progress import Progress
-from vecrt.worker.protocol import DONE, SIZE_SHIFT, Order, Reply
+from vecrt.worker.protocol import SIZE_SHIFT, Order, Reply
 from vecrt.worker.server import Server
 
 _DESCRIPTORS = 8  # The most that one worker needs in the caller.
@@ -113,23 +113,26 @@ class LocalBackend:
                 usual.append(worker)
         self._signals.ring(usual, 0)
 
-    def wait(self, every: bool, timeout: float) -> dict[int, Reply]:
-        replies = {}
+    def wait(self, every: bool, timeout: float) -> dict[int, Any]:
+        own = None
         if self._inline_order is not None:
             assert self._server is not None
             order, self._inline_order = self._inline_order, None
             flags, parts = self._server.handle(order.message)
-            replies[self._inline] = Reply(flags, b"".join(parts) or None)
+            own = Reply(flags, b"".join(parts)) if flags else b"".join(parts)
             timeout = timeout if every and not flags else 0
-        for worker, word in self._signals.collect(every, timeout).items():
-            replies[worker] = self._reply(worker, word) if word else DONE
+        replies: dict[int, Any] = self._signals.collect(every, timeout)
+        if any(replies.values()):
+            replies = {worker: word and self._reply(worker, word) for worker, word in replies.items()}
+        if own is not None:
+            replies[self._inline] = own
         if monotonic() > self._next_check:
             replies |= self._find_losses()
         return replies
 
-    def _reply(self, worker: int, word: int) -> Reply:
-        size = word >> SIZE_SHIFT
-        return Reply(word - (size << SIZE_SHIFT), self._posts[worker].mailbox.read(size) if size else None)
+    def _reply(self, worker: int, word: int) -> Any:
+        message = self._posts[worker].mailbox.read(word >> SIZE_SHIFT)
+        return Reply(flags, message) if (flags := word % (1 << SIZE_SHIFT)) else message
 
     def _find_losses(self) -> dict[int, Reply]:
         """Of busy workers. An idle one that died is found by its next order."""

@@ -19,7 +19,7 @@ from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.supervisor.recycling import Recycler
 from vecrt.worker import progress
 from vecrt.worker.errors import WorkerError, name_envs
-from vecrt.worker.protocol import DONE, FAILED, MOSTLY_WAITS, Order, Reply, request
+from vecrt.worker.protocol import FAILED, MOSTLY_WAITS, Order, Reply, request
 from vecrt.worker.server import Description
 
 _NOTHING = request("set_options", [], [])
@@ -43,6 +43,7 @@ class Supervisor:
 
     Attributes:
         activity: What the pending orders are for, as given to `submit`, until their replies are handed over.
+        is_in_doubt: Set by `submit` and `wait`, and by a caller before it changes state of its own.
         needs_reset: Why no env can step until all are reset.
     """
 
@@ -59,7 +60,7 @@ class Supervisor:
         self._pending: dict[int, Order] = {}
         self._queue: deque[int] = deque()  # Pending, and held back by `max_concurrency`.
         self._replies: dict[int, Any] = {}
-        self._is_in_doubt = False
+        self.is_in_doubt = False
         self._broken: str | None = None
         self._advice: str | None = None
         self._has_advised = False
@@ -88,11 +89,12 @@ class Supervisor:
         self.submit(dict.fromkeys(range(len(self.spans)), order))
         return [reply for _, reply in sorted((self.wait() or {}).items())]
 
-    def begin(self) -> None:
+    def begin(self) -> bool:
+        """Returns whether the envs can step at once."""
         if self._broken:
             self.check_open()
             raise WorkerError(f"this cannot go on, because {self._broken}; close it and build a new one")
-        if self._is_in_doubt:
+        if self.is_in_doubt:
             self.needs_reset = "a call was interrupted"
             self.activity, self._replies = None, {}
             self._queue.clear()
@@ -102,14 +104,11 @@ class Supervisor:
                 if state.unbuilt:
                     self._pending[worker] = _NOTHING
                     self.backend.send({worker: self._replace(worker, self.spans[worker], whole=True)})
-            self._is_in_doubt = False
-
-    def doubt(self) -> None:
-        """Say that a change begins which `end` completes."""
-        self._is_in_doubt = True
+            self.is_in_doubt = False
+        return not (self.activity or self.needs_reset or self._pending)
 
     def end(self) -> None:
-        self._is_in_doubt = False
+        self.is_in_doubt = False
         if self.is_closed or self._advice:
             self.check_open()
             advice, self._advice = self._advice, None
@@ -124,7 +123,7 @@ class Supervisor:
 
     @property
     def is_sound(self) -> bool:
-        return not self._broken and not self._is_in_doubt
+        return not self._broken and not self.is_in_doubt
 
     def is_busy(self, worker: int) -> bool:
         return worker in self._pending
@@ -135,7 +134,7 @@ class Supervisor:
 
     def submit(self, orders: dict[int, Order], activity: str | None = None, resets: bool = False) -> None:
         """Send orders to workers that have none. `resets` says that they reset every env."""
-        self._is_in_doubt, self.activity = True, activity
+        self.is_in_doubt, self.activity = True, activity
         self.submissions += 1
         self._pending.update(orders)
         if resets:
@@ -163,25 +162,27 @@ class Supervisor:
 
         If `timeout` seconds pass first, it returns None and keeps what has come.
         """
-        self._is_in_doubt = True
+        self.is_in_doubt = True
         pending, replies = self._pending, self._replies
         clock = None if timeout is None else RunningClock()
         patience = SLICE if timeout is None else min(timeout, SLICE)
         while pending:
             fault = None
             for worker, reply in self.backend.wait(every and not self._queue, patience).items():
-                if reply is not DONE and (reply.loss or reply.flags & FAILED):
-                    fault = self._worse(fault, self._recover(worker, reply))
-                    continue
-                order, replies[worker] = pending.pop(worker), reply.message
+                if type(reply) is Reply:
+                    if reply.loss or reply.flags & FAILED:
+                        fault = self._worse(fault, self._recover(worker, reply))
+                        continue
+                    if reply.flags & MOSTLY_WAITS:
+                        self._advise(worker)
+                    reply = reply.message
+                order, replies[worker] = pending.pop(worker), reply
                 if self._replaces or order.message:
                     self._note(worker, order, reply)
-                if reply.flags & MOSTLY_WAITS:
-                    self._advise(worker)
             if fault:
                 if not fault[1]:
                     self._dispatch()
-                self._broken, self.activity, self._is_in_doubt = self._broken or fault[1], None, False
+                self._broken, self.activity, self.is_in_doubt = self._broken or fault[1], None, False
                 raise fault[0]
             if self._queue:
                 self._dispatch()
@@ -202,15 +203,15 @@ class Supervisor:
         while self._pending or self._replies:
             try:
                 if self.wait(timeout=timeout) is None:
-                    self._is_in_doubt = False
+                    self.is_in_doubt = False
                     return False
             except Exception:
-                if self._broken or self._is_in_doubt:
+                if self._broken or self.is_in_doubt:
                     raise
-        self.activity, self._is_in_doubt = None, False
+        self.activity, self.is_in_doubt = None, False
         return True
 
-    def _note(self, worker: int, order: Order, reply: Reply) -> None:
+    def _note(self, worker: int, order: Order, message: Any) -> None:
         state = self._workers[worker]
         state.steps += order.steps
         state.journal = b""
@@ -218,7 +219,7 @@ class Supervisor:
         if order.observes:
             state.has_results = True
             if self.board.codecs and self._replaces:
-                message, row, edges = bytes(reply.message), 0, self.board.plan.edges
+                message, row, edges = bytes(message), 0, self.board.plan.edges
                 for env in self.spans[worker]:
                     if self.board.tasks[env]:
                         self.histories[env].ragged = message, row

@@ -11,7 +11,7 @@ import threadpoolctl
 
 from vecrt.system import native
 
-_LONGEST_GAP = 0.1  # Steps that are further apart than this lose little to spinning threads.
+_LONGEST_GAP = 0.2  # Steps that are further apart than this lose little to spinning threads.
 _SHORTEST_HOLD = 0.005
 
 
@@ -28,7 +28,7 @@ def prepare_fork() -> None:
 
 
 class Calmer:
-    """Call `pulse` when a step starts and when it ends.
+    """Call `pulse` in each step.
 
     An idle thread spins 300,000 times, but only 100 times while the runtime manages more threads than there
     are processors (its manual, under GOMP_SPINCOUNT). So a side thread runs one empty parallel region and
@@ -64,7 +64,7 @@ class Calmer:
             for library, size in teams:
                 library.GOMP_parallel(nothing, None, max(2, processors - size + 2), 0)
             while True:
-                time.sleep(hold := max(_SHORTEST_HOLD, 2 * self._gap))
+                time.sleep(hold := max(_SHORTEST_HOLD, 1.5 * self._gap))
                 if time.monotonic() - self._last > hold:
                     return
         finally:

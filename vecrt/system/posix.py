@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import mmap
 import os
 import resource
@@ -12,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,14 +62,16 @@ def map_file(file: Descriptor, size: int, offset: int = 0, private: bool = False
     address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    pages = _Pages(address, size)
-    weakref.finalize(pages, libc.munmap, address, size).atexit = False
-    return np.asarray(pages)
+    return np.asarray(_Pages(address, size))
 
 
 class _Pages:
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "u1"}
+        self._unmap = functools.partial(libc.munmap, address, size)
+
+    def __del__(self) -> None:
+        self._unmap()
 
 
 def free_pages(pages: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Waking the workers, and waiting for their replies. An order and a reply are one word each."""
 
+import platform
 import threading
 from collections.abc import Iterable
 from time import monotonic
@@ -16,6 +17,7 @@ _LINE = 8
 _SENT, _ORDER, _DONE, _REPLY, _SEEN = range(5)
 _SPIN_SECONDS = 0.001
 _MOST_SKIPS = 1024
+_IS_WEAKLY_ORDERED = platform.machine().lower() not in ("x86_64", "amd64")
 
 
 class Signals:
@@ -90,10 +92,11 @@ class Signals:
 
     def _fence(self) -> None:
         """Keep memory accesses on their side of this point, as releasing a lock and taking it again does."""
-        lock = threading.Lock()
-        for _ in range(2):
-            with lock:
-                pass
+        if _IS_WEAKLY_ORDERED:
+            lock = threading.Lock()
+            for _ in range(2):
+                with lock:
+                    pass
 
     def _wait(self, semaphore: Any, timeout: float | None) -> bool:
         """Yield the core for a moment before blocking, since waking up costs more than a cheap env's step.

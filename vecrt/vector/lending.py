@@ -11,6 +11,7 @@ from vecrt.system import native
 from vecrt.worker.board import Board
 
 SLOTS = 6
+_ALL = frozenset(range(SLOTS))
 _SPARE_SLOTS = 2  # Never lent: one has the last step while the other takes the next.
 _LEND_BYTES = 1 << 20  # Below this, copying a leaf is faster than mapping it.
 
@@ -31,17 +32,17 @@ class Lender:
         large = any(leaf[0].nbytes >= _LEND_BYTES for leaf in board.leaves)
         self._lends = copy and file is not None and large and native.LENDS
         self.is_needed = self._lends or not copy
-        self._lent: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._lent: set[int] = set()
         self._retired: set[int] = set()
         if self._lends:
             _watch_forks()
 
     def slot_after(self, last: int) -> int:
         """A slot that neither has the last step nor is lent."""
-        return min(set(range(SLOTS)) - self._taken() - {last}) if self._lends else last ^ 1
+        return min(_ALL - self._lent - self._retired - {last}) if self._lends else last ^ 1
 
     def _taken(self) -> set[int]:
-        return self._retired.union(self._lent)
+        return self._retired | self._lent
 
     def leaves(self, slot: int) -> list[np.ndarray] | None:
         """The array leaves of a slot for the caller, or None if they are to be copied."""
@@ -51,10 +52,13 @@ class Lender:
             return shared
         if not self._lends or len(self._taken()) >= SLOTS - _SPARE_SLOTS:
             return None
-        self._lent[slot] = loan = native.map_file(
-            self._file, board.slot_bytes, board.slot_start(slot), private=True
+        loan = native.map_file(self._file, board.slot_bytes, board.slot_start(slot), private=True)
+        _loans[id(loan)] = (
+            weakref.ref(loan, functools.partial(_return, id(loan), self._lent)),
+            slot,
+            self._retired,
         )
-        _loans[id(loan)] = weakref.ref(loan, functools.partial(_loans.pop, id(loan))), slot, self._retired
+        self._lent.add(slot)
         return [
             np.ndarray(own.shape, own.dtype, loan, board.offsets[number])
             if own.nbytes >= _LEND_BYTES
@@ -68,6 +72,10 @@ class Lender:
         if self._copy and self._file is not None and os.getpid() == self._owner:
             for slot in set(range(board.plan.slots)) - self._taken():
                 native.free_pages(board.buffer[board.slot_start(slot) : board.slot_start(slot + 1)])
+
+
+def _return(key: int, lent: set[int], _: Any) -> None:
+    lent.discard(_loans.pop(key)[1])
 
 
 @functools.cache

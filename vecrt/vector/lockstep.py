@@ -85,6 +85,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         self._rows = slice(0, self.num_envs)
         self._slot = 0
         self._usual = dict.fromkeys(range(self.num_workers), Order())
+        slots = range(lending.SLOTS)
+        self._all_step = [
+            [np.repeat(np.uint8([STEP, x, last]), self._count).tobytes() for x in slots] for last in slots
+        ]
         self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
         self._timeout: tuple[int, float] | None = (
             None  # Of the last wait, with its submission, if it ran out.
@@ -113,37 +117,53 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             self._give_up(before)
             raise
 
-    @supervised
-    def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
-        supervisor, board = self._supervisor, self._board
-        if supervisor.activity or supervisor.needs_reset or not supervisor.is_idle:
-            self._settle("step_async", drops=True)
-            self._check_in_step()
-        tasks: Any = STEP
-        if mask is not None:
-            self._check_in_step(was_reset=True)
-            tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
-        if self._is_manual:
-            self._check_none_ended(tasks)
-        sent = board.put_actions(actions, self._rows, self.num_envs)
-        orders = self._advance(board.divide_sent(sent, range(self._count)), 1) if sent else self._usual
-        self._pulse()
-        self._submit(tasks, orders, "step")
-        self._has_stepped = True
+    # These two spell out what `supervised` does, which saves a twentieth of a cheap step.
 
-    @supervised
-    def step_wait(self, timeout: float | None = None) -> StepResult:
-        replies = self._wait("step", timeout)
+    def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
+        supervisor = self._supervisor
+        try:
+            if not supervisor.begin():
+                self._settle("step_async", drops=True)
+                self._check_in_step()
+            tasks = None
+            if mask is not None:
+                self._check_in_step(was_reset=True)
+                tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
+            if self._is_manual:
+                self._check_none_ended(tasks)
+            sent = self._board.put_actions(actions, self._rows, self.num_envs)
+            orders = (
+                self._advance(self._board.divide_sent(sent, range(self._count)), 1) if sent else self._usual
+            )
+            self._submit(tasks, orders, "step")
+        except Exception:
+            supervisor.check_open()
+            raise
+        self._has_stepped = True
         self._pulse()
-        return self._read(replies)
+        supervisor.end()
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        supervisor = self._supervisor
+        supervisor.begin()
+        try:
+            result = self._read(self._wait("step", timeout))
+        except Exception:
+            supervisor.check_open()
+            raise
+        supervisor.end()
+        return result
 
     def _submit(
         self, tasks: Any, orders: dict[int, Order], activity: str | None, resets: bool = False
     ) -> None:
-        board, last = self._board, self._slot
-        self._supervisor.doubt()
-        self._slot = self._lender.slot_after(last) if self._lender.is_needed else last ^ 1
-        board.tasks[:], board.previous[:], board.slots[:] = tasks, last, self._slot
+        """With no `tasks`, every env steps."""
+        last = self._slot
+        self._supervisor.is_in_doubt = True
+        self._slot = slot = self._lender.slot_after(last) if self._lender.is_needed else last ^ 1
+        self._board.cells[:] = self._all_step[last][slot]
+        if tasks is not None:
+            self._board.tasks[:] = tasks
         self._supervisor.submit(orders, activity, resets)
 
     def _wait(self, activity: str, timeout: float | None) -> dict[int, Any]:
@@ -170,7 +190,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def _give_up(self, before: int) -> None:
         """After an interrupt between the two halves of a call, nobody will wait for its results."""
         if self._supervisor.activity and self._supervisor.submissions != before:
-            self._supervisor.doubt()
+            self._supervisor.is_in_doubt = True
 
     def _advance(self, payloads: dict[int, bytes], steps: int) -> dict[int, Order]:
         return {
@@ -191,7 +211,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def _check_none_ended(self, tasks: Any) -> None:
         ended = self._board.columns["ended"][self._slot]
         if ended.any():
-            stepping = np.repeat(np.broadcast_to(tasks == STEP, self._count), np.diff(self._plan.edges))
+            stepping = np.repeat(
+                np.broadcast_to(tasks is None or tasks == STEP, self._count), np.diff(self._plan.edges)
+            )
             self._refuse_ended((ended & stepping).nonzero()[0], "with options={'reset_mask': mask}")
 
     def reset(
@@ -279,9 +301,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         self._settle("rollout", drops=True)
         self._check_in_step(was_reset=True)
         if self._is_manual:
-            self._check_none_ended(STEP)
+            self._check_none_ended(None)
         tally = self._current_tally()
-        self._submit(STEP, dict.fromkeys(self._usual, order), None)
+        self._submit(None, dict.fromkeys(self._usual, order), None)
         replies = sorted((self._supervisor.wait() or {}).items())
         shares = [pickling.loads(columns.read_header(message)[2]) for _, message in replies]
         return tally.count(rollouts.side_by_side(self._board.layout, shares))

@@ -114,7 +114,7 @@ class Pool(Base):
         supervisor = self._supervisor
         supervisor.demand_reset("a reset did not get to its end")  # Until its orders are out.
         supervisor.drain()
-        supervisor.doubt()
+        supervisor.is_in_doubt = True
         self._clear()
         self._was_reset, self._idle = True, self.num_envs
         self._give(np.arange(self.num_envs), np.arange(self._count), task, payloads, resets=True)
@@ -158,7 +158,7 @@ class Pool(Base):
     def _give(
         self, rows: Any, envs: Any, task: int, payloads: dict[int, bytes], resets: bool = False
     ) -> None:
-        self._supervisor.doubt()
+        self._supervisor.is_in_doubt = True
         self._waiting[rows], self._queued[envs], self._handed = False, task, b""
         self._idle -= len(rows)
         self._payloads.update(payloads)
@@ -206,7 +206,7 @@ class Pool(Base):
                 f"`recv` could never be filled: {self._idle} of the {self.num_envs} envs are waiting "
                 f"for `send`, and batch_size is {self.batch_size}"
             )
-        self._supervisor.doubt()
+        self._supervisor.is_in_doubt = True
         clock = None if timeout is None else RunningClock(longest=timeout)
         if self._ready >= self.batch_size and any(self._queued_bytes):
             self._receive(0)
@@ -217,7 +217,6 @@ class Pool(Base):
             if not arrived:
                 self._supervisor.end()
                 raise WaitTimeout(f"The call to `recv` has timed out after {timeout} second(s).")
-        self._pulse()
         return self._take()
 
     def step(self, actions: Any, env_id: Iterable[int]) -> StepResult:
@@ -281,7 +280,7 @@ class Pool(Base):
         if supervisor.needs_reset or not self._was_reset:
             supervisor.drain()
             return
-        supervisor.doubt()
+        supervisor.is_in_doubt = True
         self._dispatch()
         while not supervisor.is_idle:
             self._receive(None)

@@ -65,7 +65,7 @@ class Board:
         tasks, slots, previous: For each env: what to do, the slot to write, and the slot written before.
         columns: Arrays of shape (slots, rows, ...), by name; the observation's array leaves by number.
             "ended" is true while a row waits for a reset.
-        infos: A column of flat numeric infos, which the compiled core writes.
+        infos: A column of flat numeric infos, which the compiled core writes. `info_sizes` is 0 for none.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -109,6 +109,7 @@ class Board:
         self.buffer = buffer
         self.seconds = np.ndarray(envs, np.float64, buffer, head[0])
         self.tasks, self.slots, self.previous = np.ndarray((3, envs), np.uint8, buffer, head[1])
+        self.cells = buffer.data[head[1] : head[1] + 3 * envs]  # The three together.
         self.action_codes = list(np.ndarray((len(self._widths), n), np.uint8, buffer, head[2]))
         self.action_cells = [
             np.ndarray((n, x), np.uint8, buffer, at) for x, at in zip(self._widths, head[3:])
@@ -117,12 +118,15 @@ class Board:
             [] if shape is None else [_as_actions(cells, dtype, shape) for dtype in ACTION_DTYPES]
             for cells, shape in zip(self.action_cells, self._shapes)
         ]
+        self._only_leaf = (*self._places, *self.action_codes)
         self.columns = {}
         for name, (dtype, shape) in self._forms.items():
             start = self.slot_start(0) + self.offsets[name]
             strides = self.slot_bytes, *np.ndarray((n, *shape), dtype, buffer, start).strides
             self.columns[name] = np.ndarray((self.plan.slots, n, *shape), dtype, buffer, start, strides)
         self.infos = self.columns.pop("infos")
+        self._shared_infos = self.infos.view(SHARED_INFO)[..., 0] if self.is_plain else self.infos
+        self.info_sizes = self._shared_infos["size"] if self.is_plain else None
         self.leaves = [self.columns[number] for number in range(len(self.layout.fixed))]
         self._results = [self.columns[name] for name in ("rewards", "terminated", "truncated", *self._extras)]
         return self
@@ -132,10 +136,10 @@ class Board:
 
     def put_actions(self, actions: Any, rows: slice | np.ndarray, count: int) -> dict[int, Any]:
         """Store the actions of `count` rows. Returns the leaves that have to be sent, by their position."""
-        sent = {}
-        is_array = type(actions) is np.ndarray and actions.shape[:1] == (count,)
-        layout = self.action_layout
-        parts = [actions] if is_array and not layout.is_nested else checked_leaves(layout, actions, count)
+        sent, layout = {}, self.action_layout
+        if core and not layout.is_nested and core.scatter(actions, rows, count, *self._only_leaf):
+            return {}
+        parts = checked_leaves(layout, actions, count)
         for position, part in enumerate(parts):
             code = SENT
             if type(part) is np.ndarray and part.shape[1:] == self._shapes[position]:
@@ -199,9 +203,11 @@ class Board:
             parts = self.layout.interleave(parts, ragged)
         infos = core.gather_infos(self.infos, slots, rows) if core and not blocks and not as_list else None
         if infos is None:
-            if self.is_plain and (shared := self.infos.view(SHARED_INFO)[..., 0])["size"][slots, rows].any():
-                blocks = [*read_shared(shared[slots, rows]), *blocks]
-            infos = (list_infos if as_list else batch_infos)(blocks, len(found[0]))
+            if self.info_sizes is not None and np.count_nonzero(self.info_sizes[slots, rows]):
+                blocks = [*read_shared(self._shared_infos[slots, rows]), *blocks]
+            infos = (
+                (list_infos if as_list else batch_infos)(blocks, len(found[0])) if blocks or as_list else {}
+            )
         if self._extras:
             found[0] = self._add_extras(found[0], found[3:count], infos)
         return self.layout.build(parts), found[0], found[1], found[2], infos

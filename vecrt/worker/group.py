@@ -50,7 +50,7 @@ class Group:
         self._previous, self._seconds = board.previous[envs].data, board.seconds[envs].data
         self._ragged: list[dict[int, Any]] = [{} for _ in board.codecs]  # The latest values, by row.
         self._targets = [Slot(board, slot, self._ragged, self._infos) for slot in range(board.plan.slots)]
-        self._actions: list[Any] | None = None
+        self._actions: list[Any] = []
         self._stepper = None
         if core and board.is_plain:
             action_leaves = [
@@ -71,13 +71,13 @@ class Group:
                 board.infos[:, rows],
                 *(board.tasks[envs], board.slots[envs], board.seconds[envs], self._progress.page),
             )
-        self._info_sizes = board.infos[..., :8].view(np.int64)[..., 0].data if self._stepper else None
+        self._info_sizes = board.info_sizes.data if core and board.info_sizes is not None else None
         for record in filter(None, self.records):
             record.row = board.plan.edges[self.span[record.index]]
 
     def begin(self, payloads: dict[int, bytes]) -> None:
         """Take up the tasks on the board. `payloads` has, by env, what some of them need."""
-        self._payloads, self._next, self._actions = payloads, 0, None
+        self._payloads, self._next = payloads, 0
         self._infos.records.clear()
 
     def run(self) -> list[Any]:
@@ -95,6 +95,7 @@ class Group:
 
     def _advance_all(self) -> None:
         tasks, cells, seconds, before = self._tasks, self._cells, self._seconds, perf_counter()
+        self._actions = self._board.get_like_actions(self._rows)
         for record in self.records[self._next :]:
             if tasks[index := record.index]:
                 cells[INDEX] = index
@@ -103,9 +104,8 @@ class Group:
                 before = now
 
     def _advance(self, record: Record) -> None:
-        task = self._tasks[record.index]
         self._cells[PHASE] = progress.STEP
-        if task != protocol.STEP:
+        if (task := self._tasks[record.index]) != protocol.STEP:
             self._do_other(record, task)
         elif record.finished:
             self._finish(record, record.finished, over=True)
@@ -117,45 +117,42 @@ class Group:
             if had_ended.any():  # Those rows of a batched env are reset a step late, with the others.
                 record.restarted = had_ended
         else:
-            self._finish(record, self._step(record))
-
-    def _step(self, record: Record) -> Result:
-        if self._actions is None:
-            self._actions = (
-                [] if self._payloads or self._stepper else self._board.get_like_actions(self._rows)
-            )
-        if not self._actions:
-            actions, at = self._board.get_actions(record.rows, self._payloads.get(self.span[record.index])), 0
-        else:
             actions, at = self._actions, record.row - self._rows.start
-        if record.in_place:
-            return self._drawing(record, record.kind.step, self._board.action_layout, actions, at)
-        return record.kind.step(self._board.action_layout, actions, at)
+            if not actions:
+                actions, at = (
+                    self._board.get_actions(record.rows, self._payloads.get(self.span[record.index])),
+                    0,
+                )
+            if record.in_place:
+                result = self._drawing(record, record.kind.step, self._board.action_layout, actions, at)
+            else:
+                result = record.kind.step(self._board.action_layout, actions, at)
+            self._finish(record, result)
 
     def _finish(self, record: Record, result: Result, over: bool = False) -> None:
         """Store the result of a step, after a reset if the mode asks for one."""
-        observation, reward, terminated, truncated, info = result
         waits = over = over or bool(record.kind.is_over(result))
         if self.is_same_step:
             record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
             if over:
                 if self._board.plan.replaces and not record.last:
                     self._progress.note(("finished", record.index, result))
-                reward, waits = copy.copy(reward), False
+                reward, waits = copy.copy(result[1]), False
                 observation, info = self._autoreset(record)
-        self._store(record, (observation, reward, terminated, truncated, info), over, waits)
+                result = observation, reward, result[2], result[3], info
+        self._store(record, result, over, waits)
 
     def _store(self, record: Record, result: Result, over: bool, waits: bool) -> None:
         slot = self._slots[record.index]
-        if self._info_sizes is not None and self._info_sizes[slot, record.row]:
-            self._info_sizes[slot, record.row] = 0
         record.kind.store(self._targets[slot], record.row, result, over, waits)
+        record.ended = waits
         if record.restarted is not False:
             for row in np.flatnonzero(np.broadcast_to(record.restarted, record.kind.size)).tolist():
                 self._infos.add(record.row + row, {"restarted": True})
             record.restarted, record.finished, record.last = False, None, None
-        record.ended = waits
-        record.direct = None if waits or not self._stepper else record.direct or self._direct(record)
+        if self._info_sizes is not None:  # The core's.
+            self._info_sizes[slot, record.row] = 0
+            record.direct = None if waits else record.direct or self._direct(record)
 
     def _direct(self, record: Record) -> Callable[[Any], Any]:
         step = record.kind.env.step

@@ -27,16 +27,16 @@ def request(method: str, *args: Any, observes: bool = False, steps: float = 0) -
 
 
 class Reply(NamedTuple):
-    """A worker that is gone has a `loss` that explains it, and its journal in place of a message."""
+    """A reply with flags, or a loss. Any other is just its message, or 0 if it has none.
+
+    A worker that is gone has a `loss` that explains it, and its journal in place of a message.
+    """
 
     flags: int
     message: Any
     loss: Exception | None = None
     was_closing: bool = False
     is_planned: bool = False  # The loss was announced, as that of a node that is drained.
-
-
-DONE = Reply(0, None)
 
 
 class Replacement(NamedTuple):

@@ -1,5 +1,6 @@
 """Takes orders and carries them out on a group of envs, wherever the group lives."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +20,11 @@ from vecrt.worker.errors import Failure
 from vecrt.worker.factories import Factory
 from vecrt.worker.group import Group
 from vecrt.worker.progress import INDEX, JOURNAL, PHASE, Progress
-from vecrt.worker.protocol import FAILED, MOSTLY_WAITS, SIZE_SHIFT, Replacement
+from vecrt.worker.protocol import FAILED, MOSTLY_WAITS, SIZE_SHIFT, Replacement, request
 from vecrt.worker.record import Record, record_for
 from vecrt.worker.rolling import Roller
+
+_STEP = request("advance", {}, True).message  # What an order with no message means.
 
 
 class Description(NamedTuple):
@@ -69,14 +72,13 @@ class Server:
 
     def handle(self, message: Any) -> tuple[int, list[Any]]:
         """Return the reply's flags and message."""
-        cells, flags = self._progress.cells, 0
+        cells, flags, probe = self._progress.cells, 0, self._probe
         try:
-            if self._probe:
-                self._probe.start()
-            parts = self._carry_out(message)
-            if self._probe and self._is_step and (waits := self._probe.stop()) is not None:
+            if probe:
+                probe.start()
+            parts = self._carry_out(message) if message else self.advance({}, True)
+            if probe and self._is_step and (waits := probe.stop()) is not None:
                 flags, self._probe = MOSTLY_WAITS * waits, None
-            self._unfinished = None
         except Exception as error:
             phase = cells[PHASE]
             env = (
@@ -86,18 +88,20 @@ class Server:
             )
             call = self._call if phase == progress.CALL else progress.NAMES[phase]
             flags, parts = FAILED, [pickling.dumps_reply(Failure.capture(error, env, phase, call))]
+        else:
+            self._unfinished = None
+        if self._progress.entries and not (flags & FAILED):
+            self._progress.entries.clear()
         cells[PHASE] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
         return flags, parts
 
     def _carry_out(self, message: Any, is_new: bool = True) -> list[Any]:
         self._is_step = False
-        method, args = "advance", ({}, True)
-        if message:
-            self._progress.mark(progress.START, 0)  # Unpickling may import, which is not a hang.
-            method, args = pickling.loads(message)
-        if is_new and method != "rebuild":
-            self._progress.entries.clear()
+        self._progress.mark(progress.START, 0)  # Unpickling may import, which is not a hang.
+        method, args = pickling.loads(message)
+        if is_new and method != "rebuild":  # The caller has given up on an order that failed.
             self._unfinished = None
+            self._progress.entries.clear()
         return getattr(self, method)(*args)
 
     def _build(self, index: int) -> Record:
@@ -196,7 +200,7 @@ class Server:
         self._group.rebuild({env - self._span.start: value for env, value in replacements.items()})
         for record in self._group.records if is_first else ():
             record.restarted, record.seed = False, None
-        return self._unfinished() if self._unfinished else self._carry_out(message, is_new=False)
+        return (self._unfinished or functools.partial(self._carry_out, message or _STEP, False))()
 
     def leave(self) -> list[Any]:
         raise SystemExit(0)
