@@ -14,10 +14,10 @@ _BATCHED = "vector_entry_point"
 
 def agents() -> None:
     import supersuit
-    from mpe2 import simple_spread_v3
+    from mpe2 import simple_spread_v4
 
     def suit(cores: int) -> Calls:
-        one = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v3.parallel_env())
+        one = supersuit.pettingzoo_env_to_vec_env_v1(simple_spread_v4.parallel_env())
         envs = supersuit.concat_vec_envs_v1(one, 32, num_cpus=cores, base_class="gymnasium")
         action = random_actions(gymnasium.vector.utils.batch_space(envs.action_space, envs.num_envs))
         envs.reset(seed=0)
@@ -27,7 +27,7 @@ def agents() -> None:
         {
             "SuperSuit, processes": functools.partial(suit, native.usable_cores()),
             "SuperSuit, serial": functools.partial(suit, 0),
-            "vecrt": lambda: Stepper(vecrt.AsyncVectorEnv([simple_spread_v3.parallel_env] * 32)),
+            "vecrt": lambda: Stepper(vecrt.AsyncVectorEnv([simple_spread_v4.parallel_env] * 32)),
         },
         rounds=11,
     )

@@ -1,15 +1,20 @@
 """Comparisons that several test modules share."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
+import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from vecrt.system import native
 
 ROOT = Path(__file__).parent.parent
 
@@ -92,3 +97,49 @@ def assert_all_end(pids, seconds=3.0):
     while any(map(is_running, pids)) and time.monotonic() < deadline:
         time.sleep(0.02)
     assert not [pid for pid in pids if is_running(pid)]
+
+
+@contextlib.contextmanager
+def without_core():
+    """In this process and in the workers that it forks."""
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("vecrt.") and getattr(module, "core", None):
+                stack.enter_context(mock.patch.object(module, "core", None))
+        yield
+
+
+class Interrupt(BaseException):
+    pass
+
+
+def interrupted(function, line, kind=Interrupt):
+    """Call `function`, and raise at the `line`th line that vecrt runs, as a signal's handler would.
+
+    Returns whether it got that far.
+    """
+    left, owner, folder = [line], os.getpid(), str(ROOT / "vecrt")
+
+    def trace(frame, event, _):
+        # A handler's exception is dropped in a finalizer or a callback, so there it would test nothing.
+        if os.getpid() != owner or frame.f_code.co_name in ("__del__", "_return", "_close_in_child"):
+            return None
+        if event == "line":
+            left[0] -= 1
+            if left[0] == -1:
+                raise kind
+        return trace if frame.f_code.co_filename.startswith(folder) else None
+
+    sys.settrace(trace)
+    try:
+        function()
+    except kind:
+        return True
+    finally:
+        sys.settrace(None)
+    return left[0] < 0
+
+
+needs_fork = pytest.mark.skipif("fork" not in native.START_METHODS, reason="Windows has no fork")
+needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no POSIX signals")
+needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")

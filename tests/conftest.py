@@ -4,6 +4,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from vecrt.system import native
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -18,6 +20,6 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=["fork", "forkserver"])
+@pytest.fixture(params=[name for name in ("fork", "forkserver") if name in native.START_METHODS] or ["spawn"])
 def context(request):
     return request.param

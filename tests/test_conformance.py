@@ -1,4 +1,5 @@
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecrt
-from tests.checks import assert_matches_sync
+from tests.checks import assert_matches_sync, needs_fork, needs_linux, without_core
 from tests.conformance import Conformance
 from tests.envs import Sampler, Word
+from vecrt.system import native
 
 
 class Local(Conformance):
@@ -30,12 +32,14 @@ class TestInline(Local):
     options, isolates = {"num_workers": 0}, False
 
 
+@needs_fork
 class TestFork(Local):
     options = {"num_workers": 2, "context": "fork"}
 
 
 class TestCleanStart(Local):
-    options = {"num_workers": 3, "context": "forkserver"}
+    options = {"num_workers": 3, "context": native.START_METHODS[-1]}
+    space_names = ["all"]
 
 
 class TestCallerSteps(Local):
@@ -46,12 +50,39 @@ class TestOneEnvAWorkerInTurn(Local):
     options, space_names = {"num_workers": 5, "max_concurrency": 2}, ["all"]
 
 
-class TestPortable(Local):
-    options, space_names = {"num_workers": 2}, ["all"]
+@needs_fork
+class TestWithoutCore(Local):
+    options, space_names = {"num_workers": 2, "context": "fork"}, ["all", "box"]
 
     @pytest.fixture(autouse=True)
-    def portable(self, monkeypatch):
-        monkeypatch.setenv("_VECRT_PORTABLE", "1")
+    def python_alone(self):
+        with without_core():
+            yield
+
+
+@needs_linux
+class TestInARealScript(Local):
+    """With default arguments, in a caller that has used torch's threads, runs a thread and has patched a module."""
+
+    space_names = ["all", "box"]
+
+    @pytest.fixture(autouse=True)
+    def caller(self, monkeypatch):
+        torch = pytest.importorskip("torch")
+        threads, step, stop = torch.get_num_threads(), Sampler.step, threading.Event()
+
+        def patched(self, action):
+            observation, reward, *rest = step(self, action)
+            return observation, reward + float(torch.ones(300, 300).exp().amax()), *rest
+
+        monkeypatch.setattr(Sampler, "step", patched)
+        monkeypatch.setenv("OMP_NUM_THREADS", "2")  # The workers then keep torch's threads.
+        torch.set_num_threads(2)
+        torch.ones(600, 600).tanh()
+        threading.Thread(target=stop.wait).start()
+        yield
+        stop.set()
+        torch.set_num_threads(threads)
 
 
 shapes = st.lists(st.integers(1, 3), max_size=3).map(tuple)

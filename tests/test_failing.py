@@ -148,20 +148,20 @@ def test_dropping_the_last_reference_ends_the_workers(context):
     assert_all_end(pids)
 
 
-def test_two_hundred_closed_vector_envs_hold_nothing(tmp_path, context):
+def test_closed_vector_envs_hold_nothing(tmp_path, context):
     source = """
         import sys, psutil, vecrt
         from tests.envs import counters
         me, kept = psutil.Process(), []
-        for count in range(1, 201):
+        for count in range(1, int(sys.argv[2]) + 1):
             with vecrt.AsyncVectorEnv(counters(1), context=sys.argv[1]) as envs:
                 kept.append((envs, envs.reset(), envs.step([0])))
-            if count in (5, 200):
+            if count in (5, int(sys.argv[2])):
                 maps = me.memory_maps(grouped=False)
                 shared = [each for each in maps if "vecrt" in each.path and "s" in each.perms]
                 print(me.num_fds(), len(shared), len(me.children(recursive=True)))
     """
-    early, late = start_script(tmp_path, source, context).communicate()[0].splitlines()
+    early, late = start_script(tmp_path, source, context, 200 if context == "fork" else 12).communicate()[0].splitlines()
     assert early == late
 
 

@@ -1,13 +1,18 @@
 import os
+import threading
 
 import gymnasium
 import numpy as np
 import psutil
+import pytest
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
 import vecrt
+from tests.checks import needs_linux
+
+pytestmark = needs_linux
 
 
 class Clock(gymnasium.Env):
@@ -97,3 +102,35 @@ def test_closing_frees_the_batches_while_a_later_fork_holds_the_file():
         assert os.fstat(file.fileno()).st_blocks * 512 > 4 << 20
         envs.close()
         assert os.fstat(file.fileno()).st_blocks * 512 < 1 << 16
+
+
+def test_a_forked_child_that_closes_ends_nothing():
+    with vecrt.AsyncVectorEnv([Clock] * 4) as envs:
+        batch = envs.reset()[0]
+        if (child := os.fork()) == 0:
+            envs.close()
+            os._exit(0)
+        os.waitpid(child, 0)
+        assert holds(batch, [1] * 4) and holds(envs.step([0] * 4)[0], [2] * 4)
+
+
+def test_edits_survive_forks_in_another_thread():
+    with vecrt.AsyncVectorEnv([Clock] * 8) as envs:
+        batch = envs.reset()[0]
+    editor = threading.Thread(target=lambda: [np.add(batch, 1, out=batch) for _ in range(1000)])
+    editor.start()
+    while editor.is_alive():
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+    assert holds(batch, [1001 % 256] * 8)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+def test_kept_batches_hold_no_descriptor(copy):
+    kept, counts = [], []
+    for _ in range(5):
+        with vecrt.AsyncVectorEnv([Clock] * 4, copy=copy) as envs:
+            kept.append(envs.reset()[0])
+        counts.append(psutil.Process().num_fds())
+    assert counts[-1] <= counts[0] and all(holds(batch, [1] * 4) for batch in kept)

@@ -10,6 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv as Theirs
 
+from tests.agents import Visitors
 from tests.checks import assert_same
 from tests.envs import Sampler, box, counters
 from vecrt.learning.sb3 import SubprocVecEnv
@@ -54,3 +55,27 @@ def test_attributes_methods_and_images():
     assert [image[0, 0, 0] for image in envs.get_images()] == [0, 1, 2]
     envs.close()
     assert envs.closed and not any(process.is_alive() for process in envs.processes)
+
+
+def test_it_takes_what_sb3s_classes_take():
+    class SeedOnly(gymnasium.Env):
+        def __init__(self, top):
+            self.observation_space = self.action_space = spaces.Box(0, top, (1,))
+
+        def reset(self, seed=None):
+            return np.ones(1, np.float32), {}
+
+    envs = SubprocVecEnv([lambda: SeedOnly(1), lambda: SeedOnly(2)])
+    assert envs.reset().tolist() == [[1], [1]]
+    envs.close()
+
+
+def test_agents_are_rows():
+    envs = SubprocVecEnv([lambda: Visitors(with_graph=False)] * 2)
+    envs.reset()
+    _, rewards, dones, infos = envs.step(np.arange(6) % 3)
+    assert rewards.tolist() == [1, 2, 0] * 2 and dones.tolist() == [False, True, False] * 2
+    assert "terminal_observation" in infos[1] and envs.get_attr("t") == [1] * 6
+    assert [info["alive"] for info in infos] == [True, False, False] * 2
+    PPO("MultiInputPolicy", envs, n_steps=8, batch_size=48, device="cpu").learn(48)
+    envs.close()

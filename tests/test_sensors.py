@@ -222,3 +222,21 @@ def test_an_image_that_is_returned_is_written_or_refused():
     assert_same(observe([[[1], [2]]]), observe(np.uint8([[[1], [2]]])))
     with pytest.raises(TypeError, match="'eye': expected uint8 pixels"):
         observe(np.full((1, 2, 1), 300.0))
+
+
+def test_several_bases_resolve_as_in_any_class():
+    class Seen(vecrt.SensorEnv):
+        x: Annotated[float, vecrt.Observable(stack=2)] = 3.0
+
+    class Moves:
+        def step(self, action):
+            self.x += 1
+            return self.observe(), 0, False, False, {}
+
+    class Own(Moves, vecrt.SensorEnv):
+        pass
+
+    for bases in ((Seen, Own), (Moves, Seen)):
+        env = type("Both", bases, {})()
+        env.reset()
+        assert [env.step(0)[0].tolist() for _ in range(2)][-1] == [4, 5]

@@ -201,7 +201,9 @@ def test_actions_may_be_a_tensor():
     with vecrt.AsyncVectorEnv([Keeping] * 2) as envs:
         envs.reset()
         envs.step(torch.ones(2, 2, requires_grad=True))
-        assert envs.get_attr("kept")[1][0].tolist() == [2, 1]
+        envs.step(torch.ones(2, 2, dtype=torch.bfloat16))
+        envs.step([torch.ones(2), torch.ones(2)])
+        assert_same(envs.get_attr("kept")[1], [np.float32([2, 1])] * 3)
 
 
 @pytest.mark.parametrize("actions", [[0], np.zeros(3, int), 0])

@@ -111,10 +111,6 @@ def _checked(envs: Any, episodes: Iterable[Scenario]) -> list[Scenario]:
         )
     if not envs.agents and envs.num_envs > len(envs.env_fns):
         raise ValueError("a batched env cannot reset single rows, so it cannot play a list of episodes")
-    if envs.num_envs > len(envs.env_fns) and envs.autoreset_mode is AutoresetMode.SAME_STEP:
-        raise ValueError(
-            "with agents as rows, same-step autoreset hides where an episode ends: use another mode"
-        )
     scenarios = list(episodes)
     for number, scenario in enumerate(scenarios):
         is_pair = isinstance(scenario, tuple | list) and len(scenario) == 2
@@ -125,7 +121,9 @@ def _checked(envs: Any, episodes: Iterable[Scenario]) -> list[Scenario]:
 
 
 def _alive(envs: AsyncVectorEnv, infos: dict[str, Any], ended: np.ndarray) -> np.ndarray:
-    return infos["alive"] if envs.num_envs > len(envs.env_fns) else ~ended
+    if envs.num_envs == len(envs.env_fns):
+        return ~ended
+    return infos["alive"] & ~infos.get("autoreset", np.False_)
 
 
 def _info_of(envs: AsyncVectorEnv, infos: dict[str, Any], row: int) -> dict[Any, Any]:

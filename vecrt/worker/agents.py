@@ -123,6 +123,8 @@ class AgentRows(Layered):
         for own, (observation, _, terminated, truncated, info) in enumerate(zip(*result), row):
             if terminated or truncated:
                 slot.infos.add(own, {"final_obs": observation, "final_info": info or {}})
+            if over:  # The flags alone do not tell, since agents may also end in mid-episode.
+                slot.infos.add(own, {"autoreset": True})
 
     def _alive(self, waits: bool) -> list[bool]:
         alive = () if waits else set(self.env.agents)

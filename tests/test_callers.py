@@ -1,0 +1,286 @@
+"""Callers as people have them: with settings, threads, queues, signals, terminals and pools."""
+
+import os
+import textwrap
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import vecrt
+from tests.checks import needs_linux, run_script
+from tests.envs import Counter, Sampler, counters
+from vecrt.system import cgroups
+
+pytestmark = needs_linux
+
+PRELUDE = """
+import multiprocessing, os, signal, sys, threading, time, warnings
+import gymnasium, numpy as np, psutil, vecrt
+from tests.envs import Counter, Scripted, counters
+def info_of(function, n=2, **options):
+    with vecrt.AsyncVectorEnv([lambda: Scripted(info=lambda: {"x": function()})] * n, **options) as envs:
+        envs.reset()
+        return envs.step([0] * n)[4]["x"].tolist()
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    return lambda source, *args: run_script(tmp_path, PRELUDE + textwrap.dedent(source), *args)
+
+
+def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
+    pytest.importorskip("torch")
+    source = """
+        import logging, string, torch
+        threading.Thread(target=time.sleep, args=(99,), daemon=True).start()
+        logging.basicConfig(stream=sys.stdout, level="INFO", format="%(message)s")
+        logging.getLogger("vecrt").disabled = True
+        torch.set_default_dtype(torch.float64)
+        torch.set_num_threads(2)
+        torch.ones(600, 600).tanh()
+        string.digits, os.environ["MODE"], level = "patched", "first", multiprocessing.Value("i", 0)
+        def report(env):
+            logging.info("%s %s %s %d", string.digits, os.environ["MODE"], torch.ones(1).dtype, level.value)
+        with vecrt.AsyncVectorEnv([lambda: setattr(env := Counter(), "report", report) or env], max_restarts=1) as envs:
+            string.digits, os.environ["MODE"], level.value = "later", "later", 5
+            envs.call("report", None)
+            envs.processes[0].kill()
+            envs.call("report", None)
+        print(torch.get_num_threads())
+    """
+    assert run(source) == "patched first torch.float64 5\n" * 2 + "2\n"
+
+
+@pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
+def test_queues_managers_and_values_of_the_standard_library(run, context):
+    source = """
+        if __name__ == "__main__":
+            library = multiprocessing.get_context("fork" if sys.argv[1] == "fork" else "spawn")
+            table, queue, value = multiprocessing.get_context("fork").Manager().dict(), library.Queue(), library.Value("i", 7)
+            table.update({0: 10, 1: 11})
+            class Talks(Counter):
+                def __init__(self, name):
+                    super().__init__(name)
+                    self.shared = table, queue, value
+                def step(self, action):
+                    return *super().step(action)[:4], {"x": self.shared[0][self.name] + self.shared[2].value}
+                def close(self):
+                    for _ in range(200):
+                        self.shared[1].put(bytes(1000))
+            got = []
+            reader = threading.Thread(target=lambda: [got.append(queue.get(timeout=30)) for _ in range(400)])
+            with vecrt.AsyncVectorEnv([lambda n=n: Talks(n) for n in (0, 1)], context=sys.argv[1]) as envs:
+                envs.reset()
+                print({tuple(envs.step([0, 0])[4]["x"].tolist()) for _ in range(300)})
+                reader.start()
+            reader.join()
+            print(len(got))
+    """
+    assert run(source, context) == "{(17, 18)}\n400\n"
+
+
+def test_one_env_object_behind_every_factory_is_refused():
+    env = Counter()
+    with pytest.raises(ValueError, match="same object.*num_workers"):
+        vecrt.AsyncVectorEnv([lambda: env] * 2, num_workers=1)
+    with vecrt.AsyncVectorEnv([lambda: env] * 2, num_workers=2) as envs:
+        envs.reset()
+        assert envs.step([0, 0])[0][:, 2].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_global_generators_differ_between_workers_and_repeat_after_seeding(run, context):
+    pytest.importorskip("torch")
+    source = """
+        import random, torch
+        def draw():
+            return np.array([np.random.random(), random.random(), torch.rand(1).item()])
+        def seed(number):
+            np.random.seed(number), random.seed(number), torch.manual_seed(number)
+        unseeded = [info_of(draw, context=sys.argv[1]) for _ in range(2)]
+        runs = [(seed(number), info_of(draw, context=sys.argv[1]), draw())[1:] for number in (1, 1, 2)]
+        seed(2)
+        print(runs[0][0] == runs[1][0], len(np.unique([runs[0][0], runs[2][0]])), (runs[2][1] == draw()).all())
+        print(len(np.unique(np.array(unseeded)[..., :2])))
+    """
+    assert run(source, context) == "True 12 True\n8\n"
+
+
+def test_an_envs_child_may_touch_the_terminal(run):
+    source = """
+        import pty, subprocess
+        pid, terminal = pty.fork()
+        if pid == 0:
+            signal.alarm(20)
+            os._exit(sum(info_of(lambda: subprocess.run(["stty", "-echo"]).returncode)))
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert run(source) == "0\n"
+
+
+@pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
+def test_workers_and_helpers_outlive_the_signals_that_the_caller_handles(run, context):
+    source = """
+        with vecrt.AsyncVectorEnv(counters(2), context=sys.argv[1], max_restarts=1) as envs:
+            envs.reset()
+            for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+                signal.signal(number, lambda *_: print("handled", flush=True))
+                for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+                    process.send_signal(number)
+            time.sleep(0.3)
+            print(envs.step([0, 0])[4])
+            sys.stderr = open(os.devnull, "w")
+            envs.processes[0].terminate()
+            envs.processes[0].join()
+            print(envs.step([0, 0])[4]["restarted"])
+    """
+    assert run(source, context) == "handled\n" * 3 + "{}\n[ True False]\n"
+
+
+def test_inside_process_pools_whose_parent_has_used_it(run):
+    source = """
+        import multiprocess
+        def trial(context):
+            return info_of(lambda: 3, context=context, max_restarts=1)
+        trial("forkserver")
+        for library in (multiprocessing, multiprocess):
+            with library.get_context("fork").Pool(1) as pool:
+                print(pool.map(trial, [None, "forkserver"]))
+    """
+    assert run(source) == "[[3, 3], [3, 3]]\n" * 2
+
+
+def test_starting_leaves_the_main_module_alone(run):
+    source = """
+        main, seen, stop = sys.modules["__main__"], set(), []
+        def watch():
+            while not stop:
+                seen.add(sys.modules["__main__"] is main)
+                time.sleep(0.0002)
+        threading.Thread(target=watch).start()
+        print([info_of(lambda: 1, 1, context=context) for context in (None, "forkserver", "spawn")], seen)
+        stop.append(True)
+    """
+    assert run(source) == "[[1], [1], [1]] {True}\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ("sys.modules['jax._src.xla_bridge'] = types.SimpleNamespace(_backends={'cpu': 0})", "JAX is in use"),
+        ("sys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: True)", "GPU context"),
+        ("threading.Thread(target=hold, daemon=True).start(); time.sleep(0.1)", "waited for a thread"),
+    ],
+    ids=["jax", "gpu", "lock"],
+)
+def test_where_a_fork_cannot_work_workers_start_clean_with_one_warning(run, tmp_path, setup, reason):
+    (tmp_path / "fussy.py").write_text(
+        "import sys, threading\nfrom tests.envs import Counter\nlock = threading.Lock()\n"
+        "def make():\n    assert 'torch.cuda' not in sys.modules\n    with lock:\n        return Counter()\n"
+    )
+    source = f"""
+        import types, fussy
+        def hold():
+            with fussy.lock:
+                time.sleep(99)
+        {setup}
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            with vecrt.AsyncVectorEnv([fussy.make] * 2) as envs:
+                print(envs.reset()[1], [str(each.message) for each in caught if each.category is UserWarning])
+    """
+    out = run(source)
+    assert out.startswith("{} ") and out.count("starts workers clean") == 1 and reason in out
+
+
+def test_refused_system_calls_are_worked_around(run):
+    source = """
+        from vecrt.system import linux
+        def refuse(*args):
+            raise PermissionError
+        linux.libc.memfd_create = linux.libc.madvise = lambda *args: -1
+        linux.fcntl.fcntl = os.sched_setaffinity = refuse
+        vars(os).pop("memfd_create", None)
+        print(info_of(lambda: 4))
+    """
+    assert run(source) == "[4, 4]\n"
+
+
+def test_a_low_limit_on_open_files_is_named(run):
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
+        try:
+            vecrt.AsyncVectorEnv(counters(16), num_workers=16)
+        except OSError as error:
+            text = str(error)
+        print(text, psutil.Process().children())
+    """
+    assert "24 open files (ulimit -n)" in (out := run(source)) and out.endswith("[]\n")
+
+
+@pytest.mark.parametrize("depth", [100, 200])
+def test_deeply_nested_spaces(depth):
+    def make():
+        space = spaces.Discrete(1)
+        for _ in range(depth):
+            space = spaces.Tuple([space])
+        env = Sampler(spaces.Discrete(1))
+        env.observation_space = space
+        return env
+
+    if depth > 100:
+        with pytest.raises(ValueError, match="limit of 100 levels"):
+            vecrt.AsyncVectorEnv([make])
+        return
+    with vecrt.AsyncVectorEnv([make]) as envs:
+        assert np.ravel(eval("envs.reset()[0]" + "[0]" * depth)).tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores", "memory"),
+    [
+        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, [2], []),
+        ("0::/a", {"a/memory.max": "900", "a/memory.current": "500", "a/memory.stat": "inactive_file 200"}, [], [600]),
+        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"}, [1], []),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, [], []),
+        ("4:memory:/a/b", {"memory/a/memory.limit_in_bytes": "90", "memory/a/memory.usage_in_bytes": "9"}, [], [81]),
+    ],
+)
+def test_cgroup_limits(tmp_path, own, files, cores, memory):
+    for name, text in {**files, "own": own}.items():
+        os.makedirs((tmp_path / name).parent, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(cgroups.core_limits(tmp_path, tmp_path / "own")) == cores
+    assert list(cgroups.memory_left(tmp_path, tmp_path / "own")) == memory
+
+
+def test_calming_openmp_changes_no_result_and_ends_with_the_steps(run):
+    pytest.importorskip("torch")
+    source = """
+        import torch
+        torch.set_num_threads(2)
+        work = lambda: torch.arange(1e6).sin().sum().item()
+        for calm in (True, False):
+            with vecrt.AsyncVectorEnv(counters(2), calm_openmp=calm) as envs:
+                envs.reset()
+                expected, before, most = work(), psutil.Process().num_threads(), 0
+                for _ in range(100):
+                    envs.step([0, 0])
+                    assert work() == expected and torch.get_num_threads() == 2
+                    most = max(most, psutil.Process().num_threads())
+                time.sleep(1)
+                print(most > before, psutil.Process().num_threads() == before)
+    """
+    assert run(source) == "True True\nFalse True\n"
+
+
+@pytest.mark.parametrize("library", [vecrt, gymnasium])
+def test_a_spec_from_either_library_builds_the_same_envs(library):
+    first = library.make_vec("CartPole", 3, "sync", {}, [gymnasium.wrappers.RecordEpisodeStatistics], max_episode_steps=5)
+    with vecrt.make_vec(first.spec) as again:
+        assert again.get_attr("_max_episode_steps") == (5, 5, 5) and again.get_attr("episode_count") == (0, 0, 0)
+        assert again.spec.id == "CartPole-v1" and again.processes == []
+    first.close()

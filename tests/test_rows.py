@@ -1,0 +1,207 @@
+"""Envs that own several rows, and vector rewards, against the same envs stepped by hand."""
+
+import functools
+import importlib
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import iterate
+
+import vecrt
+from tests.agents import ByHand, Visitors
+from tests.checks import assert_same
+from tests.envs import SPACES, Counter, Sampler
+
+modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
+BATCHED = "vector_entry_point"
+
+
+def zoo(module, **kwargs):
+    return lambda: importlib.import_module(module).parallel_env(**kwargs)
+
+
+ZOO = {
+    "visitors": (Visitors, "rows"),
+    "visitors by name": (Visitors, "dict"),
+    "spread": (zoo("mpe2.simple_spread_v4", max_cycles=5), "rows"),
+    "tag": (zoo("mpe2.simple_tag_v4", max_cycles=5), "dict"),
+    "zombies": (zoo("pettingzoo.butterfly.knights_archers_zombies_v11", max_cycles=5), "rows"),
+}
+
+
+def by_agent(envs, result):
+    """A vector env's results in the form of `ByHand`, for each env."""
+    observations, rewards, terminated, truncated, infos = result
+    seen, count = list(iterate(envs.observation_space, observations)), len(envs.agents)
+    finals = infos.get("final_obs", [None] * len(seen))
+    if rewards.ndim == 2:
+        terminated, truncated = infos["terminated"], infos["truncated"]
+        seen, finals = ([own and own[agent] for own in each for agent in envs.agents] for each in (seen, finals))
+    columns = [np.ravel(each).tolist() for each in (rewards, terminated, truncated, infos["alive"])]
+    rows = [list(row) for row in zip(seen, *columns, finals)]
+    return [rows[start : start + count] for start in range(0, len(rows), count)]
+
+
+def assert_like_hand(envs, result, expected):
+    for actual_rows, expected_rows in zip(by_agent(envs, result), expected, strict=True):
+        for actual, wanted in zip(actual_rows, expected_rows, strict=True):
+            size = 6 if len(wanted) == 6 and any(wanted[2:4]) else 5
+            assert_same(actual[:size], wanted[:size])
+
+
+@modes
+@pytest.mark.parametrize("name", ZOO)
+def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
+    make, agents = ZOO[name]
+    hands, rng = [ByHand(make(), mode) for _ in range(3)], np.random.default_rng(0)
+    workers = list(AutoresetMode).index(mode) + 1
+    with vecrt.AsyncVectorEnv([make] * 3, agents=agents, autoreset_mode=mode, num_workers=workers, max_restarts=1) as envs:
+        assert envs.agents == tuple(hands[0].env.possible_agents)
+        for seed in (3, 40):
+            envs.reset(seed=seed)
+            for env, hand in enumerate(hands):
+                hand.reset(seed + env)
+            for _ in range(15):
+                actions = rng.integers(3, size=(3, len(envs.agents)))
+                result = envs.step(actions.ravel() if agents == "rows" else dict(zip(envs.agents, actions.T)))
+                assert_like_hand(envs, result, expected := [hand.step(own) for hand, own in zip(hands, actions)])
+                over = np.array([hand.is_over for hand in hands])
+                if agents == "dict":
+                    cut = over & [any(row[3] for row in rows) for rows in expected]
+                    assert_same(result[2:4], (over & ~cut, cut))
+                if mode is AutoresetMode.DISABLED and over.any():
+                    envs.reset(options={"reset_mask": result[2] | result[3]})
+                    [hand.reset() for hand in hands]
+            envs.processes[-1].kill()
+            if seed == 3:
+                alive = result[4]["alive"]
+                lost = envs.step(envs.action_space.sample())
+                assert lost[4]["restarted"][-1] and not lost[1][-1].any()
+                assert_same((lost[3] if agents == "rows" else lost[4]["truncated"])[-1], alive[-1])
+
+
+def test_agents_that_differ_and_aec_envs_get_errors_that_say_what_to_do():
+    with pytest.raises(ValueError, match='agents="dict"'):
+        vecrt.AsyncVectorEnv([ZOO["tag"][0]])
+    with pytest.raises(TypeError, match="aec_to_parallel"):
+        vecrt.AsyncVectorEnv([lambda: importlib.import_module("mpe2.simple_v3").env()])
+    with pytest.raises(TypeError, match="one kind"):
+        vecrt.AsyncVectorEnv([Counter, Visitors])
+
+
+def test_calls_and_masks_go_by_env():
+    with vecrt.AsyncVectorEnv([Visitors] * 2, graphs="packed") as envs:
+        assert np.diff(envs.reset()[0]["graph"].node_offsets).tolist() == [1, 1, 0] * 2
+        envs.step(np.zeros(6, int), mask=np.repeat([True, False], 3))
+        envs.set_attr("note", ["a", "b"])
+        assert (envs.num_envs, envs.get_attr("t"), envs.get_attr("note", 1)) == (6, (1, 0), ("b",))
+        with pytest.raises(ValueError, match="only some of the rows 3 to 5"):
+            envs.reset(options={"reset_mask": np.arange(6) == 3})
+
+
+def test_a_pool_hands_out_an_envs_rows_together():
+    with pytest.raises(ValueError, match="multiple"):
+        vecrt.Pool([Visitors] * 3, batch_size=4)
+    hands = {}
+    with vecrt.Pool([Visitors] * 3, batch_size=3, num_workers=2) as pool:
+        pool.async_reset(seed=0)
+        for _ in range(30):
+            result = pool.recv()
+            env = (ids := result[4]["env_id"])[0] // 3
+            assert ids.tolist() == [3 * env, 3 * env + 1, 3 * env + 2]
+            is_new, hand = env not in hands, hands.setdefault(env, ByHand(Visitors(), pool.autoreset_mode))
+            assert_like_hand(pool, result, [hand.reset(int(env)) if is_new else hand.step([0, 1, 2])])
+            with pytest.raises(ValueError, match="all the rows of an env"):
+                pool.send([0], ids[:1])
+            pool.send([0, 1, 2], ids)
+
+
+def joined(parts):
+    if isinstance(parts[0], dict):
+        return {key: joined([part[key] for part in parts]) for key in parts[0]}
+    return np.concatenate(parts)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "workers", "kwargs"),
+    [
+        ("CartPole-v1", 1, {}),
+        ("CartPole-v1", 3, {}),
+        ("ale_py:ALE/Pong-v5", 2, {"max_num_frames_per_episode": 100}),
+        ("ale_py:ALE/Pong-v5", 1, {"max_num_frames_per_episode": 100, "autoreset_mode": AutoresetMode.SAME_STEP}),
+    ],
+)
+def test_batched_envs_equal_those_stepped_by_hand(env_id, workers, kwargs):
+    hands = [gymnasium.make_vec(env_id, 6 // workers, BATCHED, **kwargs) for _ in range(workers)]
+    options = {"num_workers": workers, "autoreset_mode": kwargs.get("autoreset_mode", "NextStep")}
+    with vecrt.make_vec(env_id, 6, BATCHED, options, **kwargs) as envs:
+        expected = [hand.reset(seed=7 + 6 // workers * share)[0] for share, hand in enumerate(hands)]
+        assert_same(envs.reset(seed=7)[0], joined(expected))
+        ends = 0
+        for _ in range(40):
+            *actual, infos = envs.step(actions := envs.action_space.sample())
+            *expected, own = zip(*[hand.step(part) for hand, part in zip(hands, np.split(actions, workers))])
+            for found, wanted in zip(actual, expected):
+                np.testing.assert_array_equal(found, joined(wanted))
+            ended = actual[2] | actual[3]
+            for key, values in joined(own).items():
+                assert_same(*((np.stack(infos[key][ended]), values[ended]) if key == "final_obs" else (infos[key], values)))
+            ends += ended.sum()
+        assert ends
+        with pytest.raises(ValueError, match="one batched env: it takes all of them or none"):
+            envs.reset(options={"reset_mask": np.arange(6) == 0})
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_batched_env_of_any_space_with_any_infos(mode):
+    fns = [functools.partial(Sampler, SPACES["nested"])] * 2
+    sync = SyncVectorEnv(fns * 2, autoreset_mode=mode)
+    with vecrt.AsyncVectorEnv([lambda: SyncVectorEnv(fns, autoreset_mode=mode)] * 2, autoreset_mode=mode) as envs:
+        assert_same(envs.reset(seed=1), sync.reset(seed=1))
+        for _ in range(20):
+            assert_same(envs.step(np.arange(4) % 3), sync.step(np.arange(4) % 3))
+    with pytest.raises(ValueError, match="give both the same"):
+        vecrt.AsyncVectorEnv([lambda: sync], autoreset_mode="Disabled")
+
+
+def test_a_lost_batched_env_ends_each_episode_once():
+    def make():
+        return SyncVectorEnv([lambda: Counter(length=1), Counter])
+
+    with vecrt.AsyncVectorEnv([make], max_restarts=1) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        envs.processes[0].kill()
+        steps = [envs.step([0, 0]) for _ in range(3)]
+    assert [step[0][:, 2].tolist() for step in steps] == [[1, 1], [0, 0], [1, 1]]
+    assert [step[3].tolist() for step in steps[:2]] == [[False, True], [False, False]]
+    assert [step[4]["restarted"].tolist() for step in steps[:2]] == [[True, True], [True, False]]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_vector_rewards_equal_mo_gymnasiums(workers):
+    import mo_gymnasium
+    from mo_gymnasium.wrappers.vector import MOSyncVectorEnv
+
+    fns = [lambda: mo_gymnasium.make("deep-sea-treasure-v0")] * 3
+    sync = MOSyncVectorEnv(fns)
+    with vecrt.AsyncVectorEnv(fns, num_workers=workers, max_restarts=1) as envs:
+        assert_same(envs.reset(seed=0), sync.reset(seed=0))
+        for _ in range(30):
+            actions = envs.action_space.sample()
+            assert_same(envs.step(actions), sync.step(actions))
+        envs.processes[0].kill()
+        assert envs.step(actions)[1][0].tolist() == [0, 0]
+
+
+@modes
+def test_vector_rewards_in_each_mode_and_behind_a_wrapper_that_sums_them(mode):
+    class Two(Counter):
+        reward_space, gain = gymnasium.spaces.Box(0, 9, (2,)), np.array([1.0, 2.0])
+
+    for wrap, reward in ((lambda env: env, [1, 2]), (lambda env: gymnasium.wrappers.TransformReward(env, sum), 3)):
+        with vecrt.AsyncVectorEnv([lambda wrap=wrap: wrap(Two(length=1))], autoreset_mode=mode) as envs:
+            envs.reset()
+            assert envs.step([0])[1].tolist() == [reward]
