@@ -20,8 +20,8 @@ from vecrt.cluster import RayVectorEnv, local_cluster
 from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
 from vecrt.cluster.training import RolloutTrainer
-from vecrt.learning.metrics import Metrics
-from vecrt.learning.trainers import Job, LocalTrainer
+from vecrt.learning.runs.metrics import Metrics
+from vecrt.learning.runs.trainers import Job, LocalTrainer
 
 _ONE_EACH = 16  # Each actor is a process, so 256 would measure the lack of memory and cores.
 _STEPS = 60_000

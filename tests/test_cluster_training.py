@@ -19,7 +19,7 @@ from vecrt.cluster import local_cluster, train
 from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
 from vecrt.cluster.training import GradientTrainer, RolloutTrainer
-from vecrt.learning.trainers import Job, LocalTrainer
+from vecrt.learning.runs.trainers import Job, LocalTrainer
 from vecrt.vector.registry import factory_for
 
 

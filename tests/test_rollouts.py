@@ -11,9 +11,9 @@ from tests.envs import GRAPH, Counter, Sampler, Scripted, counters, fault
 from vecrt.batching.layout import Layout
 from vecrt.batching.masks import read_masks
 from vecrt.learning import Collector
-from vecrt.learning.actions import Gaussian
-from vecrt.learning.normalization import Moments
-from vecrt.learning.replay import Replay, Transitions
+from vecrt.learning.agents.actions import Gaussian
+from vecrt.learning.agents.normalization import Moments
+from vecrt.learning.agents.replay import Replay, Transitions
 
 modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 

@@ -15,7 +15,7 @@ from tests.checks import ROOT, assert_same, start_script
 from tests.envs import Scripted, box
 from vecrt import learning
 from vecrt.cli.common import parse_pairs
-from vecrt.learning.run_folder import RunFolder
+from vecrt.learning.runs.folder import RunFolder
 
 QUICK = {
     "num_envs": 2,
@@ -124,7 +124,7 @@ def test_damage_is_named(run, name, damage, message):
 def test_ctrl_c_saves_and_a_kill_in_mid_save_loses_nothing(run):
     source = """
         import os, signal, sys, vecrt.cli
-        from vecrt.learning import metrics
+        from vecrt.learning.runs import metrics
         add = metrics.Metrics.add
         def add_and_tell(*args):
             add(*args)
@@ -132,9 +132,9 @@ def test_ctrl_c_saves_and_a_kill_in_mid_save_loses_nothing(run):
         metrics.Metrics.add = add_and_tell
         arguments = "train CartPole-v1 --out . --resume --steps 9999999 --num-workers 0".split()
         print(vecrt.cli.app(arguments, standalone_mode=False), flush=True)
-        vecrt.learning.run_folder.RunFolder.write_settings = lambda *args: None
+        vecrt.learning.runs.folder.RunFolder.write_settings = lambda *args: None
         os.fsync = lambda fd: (os.ftruncate(fd, 10), os.kill(os.getpid(), signal.SIGKILL))
-        vecrt.learning.training._SAVE_SECONDS = 0
+        vecrt.learning.runs.training._SAVE_SECONDS = 0
         vecrt.cli.app(arguments)
     """
     before = logged_steps(run)[-1]

@@ -12,11 +12,11 @@ import ray
 from vecrt.batching import pickling
 from vecrt.cluster.actors import CLEAN_START, MISSING_MODULE, Actor, Actors, Resident, users_variables
 from vecrt.cluster.placement import Needs
-from vecrt.learning.agent import Experience, Snapshot
+from vecrt.learning.agents.agent import Experience, Snapshot
+from vecrt.learning.agents.normalization import Moments
+from vecrt.learning.agents.ppo import PPO, Samples
 from vecrt.learning.architecture import Losses, SpacesDefinition
-from vecrt.learning.normalization import Moments
-from vecrt.learning.ppo import PPO, Samples
-from vecrt.learning.trainers import Job, LocalTrainer
+from vecrt.learning.runs.trainers import Job, LocalTrainer
 from vecrt.supervisor.backend import divide
 from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.worker.errors import WaitTimeout, WorkerError

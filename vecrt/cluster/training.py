@@ -11,14 +11,14 @@ import ray
 
 from vecrt.cluster.crew import Crew, Seat
 from vecrt.cluster.placement import Needs
-from vecrt.learning import training
-from vecrt.learning.agent import Agent, mean_losses
+from vecrt.learning.agents.agent import Agent, mean_losses
+from vecrt.learning.agents.normalization import Moments
+from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Losses
-from vecrt.learning.normalization import Moments
 from vecrt.learning.parameters import PPOParameters
-from vecrt.learning.ppo import PPO
-from vecrt.learning.settings import make_agent
-from vecrt.learning.trainers import Job, Update
+from vecrt.learning.runs import training
+from vecrt.learning.runs.settings import make_agent
+from vecrt.learning.runs.trainers import Job, Update
 from vecrt.supervisor.options import check_count
 from vecrt.worker.factories import Factory
 

@@ -8,17 +8,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from vecrt.batching.rollouts import Rollout
+from vecrt.learning.agents.collector import Collector
+from vecrt.learning.agents.dqn import DQN
+from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Architecture, DQNTargets, Losses, PPOTargets, SpacesDefinition
 from vecrt.learning.contract import check_architecture
-from vecrt.learning.dqn import DQN
 from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
-from vecrt.learning.ppo import PPO
-from vecrt.learning.rollouts import Collector
 
 if TYPE_CHECKING:
-    from vecrt.learning.evaluation import evaluate, load_agent
     from vecrt.learning.networks.architecture import TorchArchitecture
-    from vecrt.learning.training import train
+    from vecrt.learning.runs.evaluation import evaluate, load_agent
+    from vecrt.learning.runs.training import train
 
 __all__ = [
     "DQN",
@@ -43,9 +43,9 @@ __all__ = [
 
 _LAZY = {
     "TorchArchitecture": "networks.architecture",
-    "evaluate": "evaluation",
-    "load_agent": "evaluation",
-    "train": "training",
+    "evaluate": "runs.evaluation",
+    "load_agent": "runs.evaluation",
+    "train": "runs.training",
 }
 
 

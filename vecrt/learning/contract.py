@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete
 
 from vecrt.batching.concatenation import stack, take
 from vecrt.batching.layout import Layout
-from vecrt.learning.actions import Categorical, distribution_for
+from vecrt.learning.agents.actions import Categorical, distribution_for
 from vecrt.learning.architecture import (
     Architecture,
     ArchitectureFactory,

@@ -12,13 +12,13 @@ from torch import nn
 
 from vecrt.batching.concatenation import stack
 from vecrt.batching.layout import Layout
-from vecrt.learning.actions import Categorical, distribution_for
+from vecrt.learning.agents.actions import Categorical, distribution_for
+from vecrt.learning.agents.normalization import is_image
 from vecrt.learning.architecture import Architecture, Losses
 from vecrt.learning.networks import losses
 from vecrt.learning.networks.encoders import Joined
 from vecrt.learning.networks.model import Model
 from vecrt.learning.networks.tensors import as_tensor, to_tensors
-from vecrt.learning.normalization import is_image
 from vecrt.learning.parameters import DQNParameters
 
 _SMALL = 100_000  # Parameters.

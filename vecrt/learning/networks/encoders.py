@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from vecrt.batching.concatenation import join, stack
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import Leaf
+from vecrt.learning.agents.normalization import is_image, lies_under
 from vecrt.learning.networks.tensors import as_tensor, pool, to_tensors
-from vecrt.learning.normalization import is_image, lies_under
 
 WIDTH = 64
 _EMBEDDING = 16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vecrt.learning.actions import ILLEGAL
+from vecrt.learning.agents.actions import ILLEGAL
 
 Result = tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vecrt.learning.actions import ILLEGAL
+from vecrt.learning.agents.actions import ILLEGAL
 from vecrt.learning.parameters import NetworkParameters
 
 

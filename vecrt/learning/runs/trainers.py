@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from vecrt.learning.agent import Agent, Experience
+from vecrt.learning.agents.agent import Agent, Experience
+from vecrt.learning.agents.collector import Collector
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.parameters import AgentParameters
-from vecrt.learning.rollouts import Collector
-from vecrt.learning.settings import make_agent
+from vecrt.learning.runs.settings import make_agent
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 

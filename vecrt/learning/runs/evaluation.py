@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecrt.learning.actions import first_masks, read_masks
-from vecrt.learning.agent import Agent
+from vecrt.learning.agents.actions import first_masks, read_masks
+from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
-from vecrt.learning.run_folder import RunFolder
-from vecrt.learning.settings import Parts, make_agent
+from vecrt.learning.runs.folder import RunFolder
+from vecrt.learning.runs.settings import Parts, make_agent
 from vecrt.supervisor.options import check_count
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecrt.batching.layout import Layout
 from vecrt.batching.rollouts import Recorder, Rollout, Tally
-from vecrt.learning.actions import first_masks
+from vecrt.learning.agents.actions import first_masks
 
 
 class Collector:

@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from vecrt.learning.settings import Settings, validated
+from vecrt.learning.runs.settings import Settings, validated
 
 FORMAT_VERSION = 1
 

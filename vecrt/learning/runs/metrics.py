@@ -11,8 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from tensorboardX import SummaryWriter
 
-from vecrt.learning.agent import Experience
-from vecrt.learning.run_folder import RunFolder
+from vecrt.learning.agents.agent import Experience
+from vecrt.learning.runs.folder import RunFolder
 
 _COLUMNS = ["steps", "seconds", "steps_per_second", "episodes", "mean_return", "mean_length"]
 _MOST_ROWS = 1000  # For each stretch of training; updates share a row when there are more.

@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeVar
 
 import pydantic
 
-from vecrt.learning import names
-from vecrt.learning.agent import Agent
+from vecrt.learning.agents.agent import Agent
+from vecrt.learning.agents.dqn import DQN
+from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Architecture, ArchitectureFactory, SpacesDefinition
-from vecrt.learning.dqn import DQN
 from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
-from vecrt.learning.ppo import PPO
+from vecrt.learning.runs import names
 from vecrt.supervisor.options import check_count
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory

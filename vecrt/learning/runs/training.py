@@ -11,12 +11,12 @@ import numpy as np
 from rich import progress as bars
 from rich.console import Console
 
-from vecrt.learning.agent import Agent
+from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory
-from vecrt.learning.metrics import Metrics
-from vecrt.learning.run_folder import RunFolder
-from vecrt.learning.settings import Parts, Settings, validated
-from vecrt.learning.trainers import Job, LocalTrainer, Trainer
+from vecrt.learning.runs.folder import RunFolder
+from vecrt.learning.runs.metrics import Metrics
+from vecrt.learning.runs.settings import Parts, Settings, validated
+from vecrt.learning.runs.trainers import Job, LocalTrainer, Trainer
 from vecrt.vector.registry import Wrapper
 from vecrt.worker.factories import Factory
 

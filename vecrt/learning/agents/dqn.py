@@ -8,12 +8,12 @@ from gymnasium.spaces import Discrete
 
 from vecrt.batching.concatenation import take
 from vecrt.batching.rollouts import Rollout
-from vecrt.learning.actions import ILLEGAL, apply_masks
-from vecrt.learning.agent import Agent, Experience, in_order, numbered
+from vecrt.learning.agents.actions import ILLEGAL, apply_masks
+from vecrt.learning.agents.agent import Agent, Experience, in_order, numbered
+from vecrt.learning.agents.normalization import Moments
+from vecrt.learning.agents.replay import Replay, Transitions
 from vecrt.learning.architecture import ArchitectureFactory, DQNTargets, Losses, SpacesDefinition
-from vecrt.learning.normalization import Moments
 from vecrt.learning.parameters import AgentParameters, DQNParameters
-from vecrt.learning.replay import Replay, Transitions
 
 _BATCHES_AT_ONCE = 8  # They share one draw from the buffer and one pass for their targets.
 

@@ -9,11 +9,11 @@ import numpy as np
 from vecrt.batching.concatenation import take
 from vecrt.batching.layout import Layout
 from vecrt.batching.rollouts import Rollout
-from vecrt.learning.actions import Outputs, distribution_for
+from vecrt.learning.agents.actions import Outputs, distribution_for
+from vecrt.learning.agents.collector import Collector
+from vecrt.learning.agents.normalization import Moments, Normalizer
 from vecrt.learning.architecture import ArchitectureFactory, Losses, SpacesDefinition
-from vecrt.learning.normalization import Moments, Normalizer
 from vecrt.learning.parameters import AgentParameters
-from vecrt.learning.rollouts import Collector
 
 _PREDICT_ROWS = 2048  # Bounds the memory of one forward pass.
 

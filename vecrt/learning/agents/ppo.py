@@ -8,9 +8,9 @@ import numpy as np
 
 from vecrt.batching.concatenation import join, take
 from vecrt.batching.rollouts import Rollout
-from vecrt.learning.agent import Agent, Experience
+from vecrt.learning.agents.agent import Agent, Experience
+from vecrt.learning.agents.normalization import CLIP, Moments
 from vecrt.learning.architecture import Losses, PPOTargets
-from vecrt.learning.normalization import CLIP, Moments
 from vecrt.learning.parameters import PPOParameters
 
 

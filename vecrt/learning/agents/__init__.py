@@ -1,0 +1,1 @@
+"""The algorithms, in NumPy. They reach their networks through `Architecture`."""
