@@ -19,8 +19,10 @@ class Task(NamedTuple):
     target: float
     of_mean: bool = False
     episodes: int = 100
+    seeds: int = 3
 
 
+GRU = {"hyperparameters": {"memory": "gru"}}
 TASKS = {
     "cartpole": Task({"env": "CartPole-v1"}, 60_000, 475),
     "pendulum": Task({"env": "Pendulum-v1"}, 200_000, -250, of_mean=True),
@@ -33,6 +35,12 @@ TASKS = {
     ),
     "shortest-path": Task(shortest_path.TASK, 30_000, -2.5, episodes=500),
     "hub": Task({"env": "examples.graph_env:Hub-v0", "hyperparameters": {"node_actions": True}}, 20_000, 4.0),
+    "repeat": Task({"env": "popgym:popgym-RepeatPreviousEasy-v0", **GRU}, 150_000, 0.9),
+    "repeat-without-memory": Task({"env": "popgym:popgym-RepeatPreviousEasy-v0"}, 150_000, -1),
+    "positions": Task({"env": "popgym:popgym-PositionOnlyCartPoleEasy-v0", **GRU}, 150_000, 0.9),
+    "spread": Task({"env": "mpe2.simple_spread_v4:parallel_env"}, 400_000, -22),
+    "sac-pendulum": Task({"env": "Pendulum-v1", "algo": "sac"}, 20_000, -200),
+    "sac-cheetah": Task({"env": "HalfCheetah-v5", "algo": "sac"}, 100_000, 3000, episodes=16, seeds=1),
     "hopper": Task({"env": "Hopper-v5"}, 1_000_000, 2000, of_mean=True, episodes=32),
 }
 LARGER = (20, 30)
@@ -70,7 +78,10 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        futures = {name: [pool.submit(run, name, seed) for seed in range(3)] for name in arguments.tasks}
+        futures = {
+            name: [pool.submit(run, name, seed) for seed in range(TASKS[name].seeds)]
+            for name in arguments.tasks
+        }
         for name, runs in futures.items():
             task = TASKS[name]
             returns, *larger = zip(*[future.result() for future in runs])

@@ -55,7 +55,7 @@ def marks_of(observations: dict) -> np.ndarray:
 
 
 class Checker:
-    """Follows each env. Its process may change only after a step that was flagged as lost."""
+    """Follows each env. Its process may change only with the first reset after it was flagged as restarted."""
 
     def __init__(self, envs: vecrt.AsyncVectorEnv) -> None:
         self._envs = envs
@@ -66,16 +66,17 @@ class Checker:
     def step(self) -> np.ndarray:
         observations, rewards, terminated, truncated, infos = self._envs.step(np.zeros(ENVS, int))
         marks, lost = marks_of(observations), infos.get("restarted", np.zeros(ENVS, bool))
+        flagged, lost = lost, lost & ~self._ended  # An episode that had ended is not ended again.
         (pids, counts), (old_pids, old_counts) = marks.T, self._marks.T
         expected = np.where(lost, old_counts, np.where(self._ended, 0, old_counts + 1))
         assert (counts == expected).all(), f"got the steps {counts}, expected {expected}"
-        assert ((pids != old_pids) == (self._lost & ~lost)).all(), "a loss and its flag disagree"
+        assert ((pids != old_pids) == (self._lost | flagged) & ~lost).all(), "a loss and its flag disagree"
         assert (rewards == np.where(lost, 0, counts)).all() and (truncated == lost).all()
         assert (terminated == (counts == EPISODE) & ~lost).all()
         self._marks, self._ended, self._lost = marks, terminated | truncated, lost
         self.steps += 1
-        self.flagged += int(lost.any())
-        return lost
+        self.flagged += int(flagged.any())
+        return flagged
 
 
 def soak(kills: int, seed: int = 0, context: str | None = None) -> Result:

@@ -15,8 +15,10 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from vecrt.system import native
+from vecrt.system.descriptors import Descriptor
 
 ROOT = Path(__file__).parent.parent
+IS_WINDOWS = sys.platform == "win32"
 
 
 def assert_same(actual, expected, path="result"):
@@ -122,7 +124,8 @@ def interrupted(function, line, kind=Interrupt):
 
     def trace(frame, event, _):
         # A handler's exception is dropped in a finalizer or a callback, so there it would test nothing.
-        if os.getpid() != owner or frame.f_code.co_name in ("__del__", "_return", "_close_in_child"):
+        is_callback = frame.f_code.co_name in ("__del__", "_return", "_close_in_child")
+        if os.getpid() != owner or is_callback or frame.f_code is Descriptor.__del__.__code__:
             return None
         if event == "line":
             left[0] -= 1
@@ -141,5 +144,5 @@ def interrupted(function, line, kind=Interrupt):
 
 
 needs_fork = pytest.mark.skipif("fork" not in native.START_METHODS, reason="Windows has no fork")
-needs_signals = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no POSIX signals")
+needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no POSIX signals")
 needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")

@@ -2,12 +2,14 @@
 
 import copy
 import ctypes
+import faulthandler
 import os
-import signal
+import sys
 import time
 
 import gymnasium
 import numpy as np
+import psutil
 from gymnasium import spaces
 
 
@@ -105,9 +107,9 @@ def fail(kind):
     if kind == "raise":
         raise ZeroDivisionError("the simulator broke")
     if kind == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     if kind == "segfault":
-        ctypes.string_at(0)
+        faulthandler._read_null() if sys.platform == "win32" else ctypes.string_at(0)
     if kind == "exit":
         os._exit(7)
     if kind == "sys.exit":
@@ -121,6 +123,8 @@ def fail(kind):
 
 
 def hang_holding_the_gil():
+    if sys.platform == "win32":
+        ctypes.PyDLL("kernel32").Sleep(10**9)
     mutex = ctypes.create_string_buffer(128)
     library = ctypes.PyDLL(None)
     library.pthread_mutex_lock(mutex)
@@ -170,3 +174,11 @@ SPACES = {
         inner=spaces.Tuple([spaces.Discrete(3), spaces.Dict(graph=GRAPH, word=Word())]),
     ),
 }
+
+
+MIXED = spaces.Dict(
+    bits=spaces.MultiBinary(2),
+    gear=spaces.Box(-1, 2, (1,), np.int8),
+    wide=spaces.Box(0, 1000, (1,), np.int32),
+    more=spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(0, 4, (1,))]),
+)

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 import vecrt
 from examples.numpy_architecture import Linear
-from tests.envs import GRAPH, box
+from tests.envs import GRAPH, MIXED, box
 from vecrt.learning import (
     DQN,
     PPO,
@@ -13,6 +13,8 @@ from vecrt.learning import (
     DQNParameters,
     NetworkParameters,
     PPOParameters,
+    PPOTargets,
+    SACParameters,
     SpacesDefinition,
     TorchArchitecture,
     check_architecture,
@@ -30,6 +32,9 @@ CASES = {
         box(1),
         {},
     ),
+    "gru": (box(3), CHOICE, {"memory": "gru"}),
+    "lstm": (GRAPH, box(1), {"memory": "lstm"}),
+    "mixed": (box(3), MIXED, {}),
     "nodes": (GRAPH, CHOICE, {"node_actions": True}),
     "ignored": (spaces.Dict(a=box(2), b=spaces.Dict(words=spaces.Text(3))), CHOICE, {"ignore": ("b.words",)}),
 }
@@ -47,7 +52,13 @@ def parameters(algorithm=PPOParameters, **network):
 @pytest.mark.parametrize("name", CASES)
 def test_the_contract_holds(name, device):
     observation, action, network = CASES[name]
-    for algorithm in (PPOParameters, DQNParameters) if name in ("tuple", "nodes") else (PPOParameters,):
+    others = {
+        "tuple": [DQNParameters],
+        "nodes": [DQNParameters],
+        "box": [SACParameters],
+        "graph": [SACParameters],
+    }
+    for algorithm in (PPOParameters, *others.get(name, ())):
         settings = parameters(algorithm, device=device, **network)
         check_architecture(TorchArchitecture, settings, SpacesDefinition(observation, action))
 
@@ -95,7 +106,41 @@ def test_only_legal_actions_are_chosen(kind, algorithm):
         TorchArchitecture, parameters(algorithm, node_actions=True), SpacesDefinition(GRAPH, action_space)
     )
     graphs = vecrt.concatenate(GRAPH, [GRAPH.sample(num_nodes=size) for size in (1, 2, 9)] * 20)
-    assert (agent._choose(graphs, None).reshape(20, 3) < [1, 2, 9]).all()
+    assert (agent.act(graphs, sample=True).reshape(20, 3) < [4, 5, 12]).all()
     masks = np.tile(np.eye(12, dtype=bool)[[0, 1, 5]], (20, 1))
-    assert agent._choose(graphs, masks).tolist() == [0, 1, 5] * 20
+    assert agent.act(graphs, masks, sample=True).tolist() == [3, 4, 8] * 20
     assert agent.act(graphs, masks).tolist() == [3, 4, 8] * 20
+
+
+def test_each_row_has_its_own_deviation():
+    class Varying(TorchArchitecture):
+        def get_model(self):
+            weights = super().get_model()
+            self.model.register_forward_hook(lambda _, inputs, out: out | {"log_stds": inputs[0][:, :2]})
+            return weights
+
+    network, inputs = Varying(parameters(), SpacesDefinition(box(2), box(2))), np.float32([[0, 0], [1, -2]])
+    network.get_model()
+    means, zeros = network.predict(inputs)["means"], np.zeros(2, np.float32)
+    log_probs = np.float32(-inputs.sum(1) - np.log(2 * np.pi))
+    extras = network.accumulate_gradients(inputs, PPOTargets(means, log_probs, zeros, zeros)).extras
+    assert extras == pytest.approx({"kl": 0, "entropy": np.log(2 * np.pi * np.e) - 0.5}, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((np.zeros(4),), r"observation: expected a batch of shape \(rows, 4\), got \(4,\)"),
+        ((np.zeros((3, 1)),), r"got \(3, 1\)"),
+        ((np.zeros((3, 4)), np.ones((3, 1), bool)), r"`masks` must have the shape \(3, 10\)"),
+        ((np.zeros((3, 4)),), "needs `starts`"),
+    ],
+)
+def test_act_refuses_what_it_would_have_to_guess(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        PPO(TorchArchitecture, parameters(memory="gru"), SpacesDefinition(box(4), CHOICE)).act(*arguments)
+
+
+def test_an_architecture_with_no_memory_says_so():
+    with pytest.raises(TypeError, match="Linear has no memory"):
+        PPO(Linear, parameters(memory="gru"), SpacesDefinition(box(4), CHOICE))

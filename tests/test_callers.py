@@ -1,5 +1,7 @@
 """Callers as people have them: with settings, threads, queues, signals, terminals and pools."""
 
+import functools
+import operator
 import os
 import textwrap
 
@@ -10,7 +12,7 @@ from gymnasium import spaces
 
 import vecrt
 from tests.checks import needs_linux, run_script
-from tests.envs import Counter, Sampler, counters
+from tests.envs import Counter, Sampler
 from vecrt.system import cgroups
 
 pytestmark = needs_linux
@@ -236,17 +238,33 @@ def test_deeply_nested_spaces(depth):
             vecrt.AsyncVectorEnv([make])
         return
     with vecrt.AsyncVectorEnv([make]) as envs:
-        assert np.ravel(eval("envs.reset()[0]" + "[0]" * depth)).tolist() == [0]
+        leaf = functools.reduce(operator.getitem, [0] * depth, envs.reset()[0])
+    assert np.ravel(leaf).tolist() == [0]
 
 
 @pytest.mark.parametrize(
     ("own", "files", "cores", "memory"),
     [
         ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, [2], []),
-        ("0::/a", {"a/memory.max": "900", "a/memory.current": "500", "a/memory.stat": "inactive_file 200"}, [], [600]),
-        ("3:cpu,cpuacct:/job", {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"}, [1], []),
+        (
+            "0::/a",
+            {"a/memory.max": "900", "a/memory.current": "500", "a/memory.stat": "inactive_file 200"},
+            [],
+            [600],
+        ),
+        (
+            "3:cpu,cpuacct:/job",
+            {"cpu/job/cpu.cfs_quota_us": "50000", "cpu/job/cpu.cfs_period_us": "100000"},
+            [1],
+            [],
+        ),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, [], []),
-        ("4:memory:/a/b", {"memory/a/memory.limit_in_bytes": "90", "memory/a/memory.usage_in_bytes": "9"}, [], [81]),
+        (
+            "4:memory:/a/b",
+            {"memory/a/memory.limit_in_bytes": "90", "memory/a/memory.usage_in_bytes": "9"},
+            [],
+            [81],
+        ),
     ],
 )
 def test_cgroup_limits(tmp_path, own, files, cores, memory):
@@ -279,8 +297,14 @@ def test_calming_openmp_changes_no_result_and_ends_with_the_steps(run):
 
 @pytest.mark.parametrize("library", [vecrt, gymnasium])
 def test_a_spec_from_either_library_builds_the_same_envs(library):
-    first = library.make_vec("CartPole", 3, "sync", {}, [gymnasium.wrappers.RecordEpisodeStatistics], max_episode_steps=5)
+    first = library.make_vec(
+        "CartPole", 3, "sync", {}, [gymnasium.wrappers.RecordEpisodeStatistics], max_episode_steps=5
+    )
     with vecrt.make_vec(first.spec) as again:
-        assert again.get_attr("_max_episode_steps") == (5, 5, 5) and again.get_attr("episode_count") == (0, 0, 0)
+        assert again.get_attr("_max_episode_steps") == (5, 5, 5) and again.get_attr("episode_count") == (
+            0,
+            0,
+            0,
+        )
         assert again.spec.id == "CartPole-v1" and again.processes == []
     first.close()

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.checks import ROOT, run_script
+from vecrt import learning
 
 
 def vecrt(*arguments, cwd=ROOT):
@@ -62,7 +63,12 @@ def test_train_and_evaluate(tmp_path):
         vecrt.cli.app(["evaluate", "runs/Pendulum-v1", "--episodes", "3", "--json"])
     """
     result = json.loads(run_script(tmp_path, source))
-    assert result["lengths"] == [7] * 3 and result["mean_return"] < 0
+    assert result["lengths"] == [7] * 3
+    assert (
+        result
+        == learning.evaluate(tmp_path / "runs/Pendulum-v1", 3)
+        != learning.evaluate(tmp_path / "runs/Pendulum-v1", 3, env_kwargs={"g": 9.0})
+    )
     assert "steps/s" in (tmp_path / "log").read_text()
     settings = json.loads((tmp_path / "runs/Pendulum-v1/run.json").read_text())
     assert settings["env_kwargs"] == {"g": "5.0"}

@@ -1,6 +1,7 @@
 """Training on a real Ray cluster of two nodes."""
 
 import contextlib
+import copy
 import csv
 import dataclasses
 import subprocess
@@ -42,17 +43,17 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     with contextlib.closing(GradientTrainer(shared, Crew(shared, Needs(2), 0))) as trainer:
         while len(trainer._crew.ready()) < 2:
             pass
-        before = trainer.agent._snapshot()
+        before = trainer.agent.get_policy()
         applied, apply = [], trainer.agent.network.apply_gradients
         trainer.agent.network.apply_gradients = lambda *args: (applied.append(args), apply(*args))
-        experiences, losses = trainer.update()
+        losses = trainer.update().losses
     # The same envs and seeds as each actor had, in this process.
     half = dataclasses.replace(shared, num_envs=2, vector_kwargs={"num_workers": 0})
     parts = []
     for index in range(2):
         with contextlib.closing(LocalTrainer(half, (index, 0))) as local:
-            local.agent._follow(before)
-            parts.append(local.agent.collect(local.collector))
+            local.agent.set_policy(before)
+            parts.append(local.collect()[0])
     single, whole = local.agent, []
     single.network.train_on_batch = lambda *batch: (
         whole.append(single.network.accumulate_gradients(*batch)) or whole[-1]
@@ -63,8 +64,8 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     for actual, wanted in zip(gradients, single.network.accumulated_gradients, strict=True):
         np.testing.assert_allclose(actual * scaler, wanted, atol=1e-6)
     assert losses == pytest.approx(expected, abs=1e-5)
-    for name, moments in single._normalizer.moments.items():
-        np.testing.assert_allclose(trainer.agent._normalizer.moments[name].mean, moments.mean)
+    for name, moments in single.normalizer.moments.items():
+        np.testing.assert_allclose(trainer.agent.normalizer.moments[name].mean, moments.mean)
 
 
 def test_buffers_reach_the_global_copy_in_the_gradient_mode():
@@ -79,11 +80,36 @@ def test_buffers_reach_the_global_copy_in_the_gradient_mode():
     assert norm.num_batches_tracked == 3 and (norm.running_var != 1).all()
 
 
-def test_the_lag_is_bounded():
-    shared = job(epochs=1)
-    with contextlib.closing(RolloutTrainer(shared, Crew(shared, Needs(1), 0), max_lag=2)) as trainer:
-        for _ in range(4):
-            assert len(trainer.update()[0]) == 1 and len(trainer._rounds) == 2
+@pytest.mark.parametrize(("max_lag", "ages"), [(0, [0] * 5), (2, [0, 1, 2, 2, 2])])
+def test_a_rollouts_weights_are_at_most_max_lag_updates_old(max_lag, ages):
+    shared, versions, found = job(epochs=1, normalize_observations=False), [], []
+    with contextlib.closing(RolloutTrainer(shared, Crew(shared, Needs(1), 0), max_lag)) as trainer:
+        for _ in ages:
+            versions.insert(0, copy.deepcopy(trainer.agent.network.model))
+            observations, targets, *_ = trainer.update().experiences[0].samples
+            values = [model(torch.tensor(observations))["values"].detach().numpy() for model in versions]
+            found += np.flatnonzero(
+                [np.allclose(x, targets.returns - targets.advantages, atol=1e-5) for x in values]
+            ).tolist()
+    assert found == ages
+
+
+@pytest.mark.parametrize("mode", ["rollouts", "gradients"])
+def test_memory_evaluation_and_infos_work_on_actors(mode, tmp_path):
+    settings = {"memory": "lstm", "epochs": 1, "rollout_steps": 32}
+    train(
+        "CartPole-v1",
+        tmp_path,
+        mode=mode,
+        num_actors=1,
+        steps=500,
+        hyperparameters=settings,
+        eval_every=400,
+        wrappers=["RecordEpisodeStatistics"],
+    )
+    with open(tmp_path / "metrics.csv") as file:
+        last = list(csv.DictReader(file))[-1]
+    assert last["env_return"] == last["mean_return"] and float(last["eval/mean_return"]) > 5
 
 
 def test_the_gradient_mode_learns(tmp_path):
@@ -94,10 +120,10 @@ def test_the_gradient_mode_learns(tmp_path):
 def test_a_job_runs_to_its_end(cluster, tmp_path):
     command = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", cluster.dashboard_url]
     command += ["--working-dir", ROOT / "workers", "--", sys.executable, "job.py", "CartPole-v1"]
-    command += ["--algo", "dqn", "--steps", "1500", "--num-actors", "1", "--out", tmp_path]
+    command += ["--algo", "dqn", "--steps", "8000", "--num-actors", "1", "--out", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout + done.stderr
-    assert learning.evaluate(tmp_path, 2, num_workers=0)["mean_return"] > 0
+    assert learning.evaluate(tmp_path, 16, num_workers=0)["mean_return"] > 60
 
 
 def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monkeypatch, caplog):
@@ -106,9 +132,9 @@ def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monke
     def update_and_kill(self):
         if actors.count(2) == 2 and len(cluster.nodes) == 2:
             cluster.kill_node()
-        experiences, losses = update(self)
-        actors.append(len(experiences))
-        return experiences, losses
+        result = update(self)
+        actors.append(len(result.experiences))
+        return result
 
     monkeypatch.setattr(RolloutTrainer, "update", update_and_kill)
     train(lambda: gymnasium.make("CartPole-v1"), tmp_path, steps=10_000)

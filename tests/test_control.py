@@ -30,7 +30,9 @@ class Levelled(Counter):
 
 
 def test_reset_options_last_through_autoresets_and_restarts():
-    with vecrt.AsyncVectorEnv([lambda: Levelled(length=1)] * 2, autoreset_mode="SameStep", max_restarts=1) as envs:
+    with vecrt.AsyncVectorEnv(
+        [lambda: Levelled(length=1)] * 2, autoreset_mode="SameStep", max_restarts=1
+    ) as envs:
         assert envs.reset(options=[{"level": 1}, {"level": 2}])[1]["level"].tolist() == [1, 2]
         envs.set_reset_options([{"level": 3}, {"level": 4}])
         for bad, kind in (([{}], ValueError), ("hard", TypeError), ([{}, 5], TypeError)):
@@ -122,7 +124,10 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_the_steps_after_a_restore_are_equal_bit_for_bit(name):
-    with vecrt.AsyncVectorEnv([SAVED[name]] * 2) as envs, vecrt.AsyncVectorEnv([SAVED[name]] * 2, num_workers=1) as new:
+    with (
+        vecrt.AsyncVectorEnv([SAVED[name]] * 2) as envs,
+        vecrt.AsyncVectorEnv([SAVED[name]] * 2, num_workers=1) as new,
+    ):
         envs.reset(seed=0)
         envs.action_space.seed(0)
         actions = [envs.action_space.sample() for _ in range(213)]
@@ -198,7 +203,9 @@ def test_run_episodes_equals_a_loop_over_one_env(mode, count, workers, tmp_path)
 def test_run_episodes_with_agents(mode):
     with vecrt.AsyncVectorEnv([Visitors] * 2, autoreset_mode=mode) as envs:
         results = vecrt.run_episodes(envs, lambda _: np.zeros(6, int), [(0, None)] * 3)
-    assert [(each.total_reward.tolist(), each.length, each.terminated) for each in results] == [([6, 4, 5], 6, False)] * 3
+    assert [(each.total_reward.tolist(), each.length, each.terminated) for each in results] == [
+        ([6, 4, 5], 6, False)
+    ] * 3
 
 
 def by_image(observations):
@@ -238,7 +245,11 @@ def test_a_rollout_leaves_out_absent_agents(mode):
         expected = Collector(envs, seed=0).collect(lambda batch, _: np.zeros(6, int), 9)
         envs.reset(seed=0)
         rollout = envs.rollout(lambda batch: np.zeros(len(batch["where"]), int), 9)
-    assert [np.flatnonzero(column).tolist() for column in rollout.valid[:6].T[:3]] == [[*range(6)], [0, 3, 4], [2, 3, 4, 5]]
+    assert [np.flatnonzero(column).tolist() for column in rollout.valid[:6].T[:3]] == [
+        [*range(6)],
+        [0, 3, 4],
+        [2, 3, 4, 5],
+    ]
     assert_same_rollouts(rollout, expected)
 
 
@@ -276,7 +287,9 @@ def test_each_worker_and_its_replacement_get_their_variables_and_init(context):
 
 @needs_linux
 def test_a_variable_that_an_import_has_read_starts_the_worker_clean(tmp_path, monkeypatch):
-    (tmp_path / "early.py").write_text("import os\nfrom tests.envs import Counter\nCounter.gain = os.environ.get('GAIN_X')")
+    (tmp_path / "early.py").write_text(
+        "import os\nfrom tests.envs import Counter\nCounter.gain = os.environ.get('GAIN_X')"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(Counter, "gain", 1.0)
     __import__("early")

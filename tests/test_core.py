@@ -37,10 +37,18 @@ def mostly(*values):
 
 
 NODES = np.arange(6, dtype=np.float32).reshape(2, 3)
-arrays = mostly(GOOD, GOOD.T, np.broadcast_to(GOOD[0], (2, 2)), GOOD.view(Sub), GOOD.astype(">f4"), GOOD.tolist())
-arrays |= st.sampled_from([GOOD, GOOD, np.frombuffer(GOOD.tobytes(), "f4").reshape(2, 2), GOOD.ravel(), GOOD[:1], 1.0])
-pairs = st.tuples(mostly(3, np.int64(2), np.int8(1), True, np.array(4), 2**70, 1.5), mostly(np.float32(1), 0.1, 1))
-graphs = mostly(graph(NODES), graph(NODES[:0]), graph(NODES[:, ::-1]), graph(NODES.view(Sub)), graph(NODES, np.int64))
+arrays = mostly(
+    GOOD, GOOD.T, np.broadcast_to(GOOD[0], (2, 2)), GOOD.view(Sub), GOOD.astype(">f4"), GOOD.tolist()
+)
+arrays |= st.sampled_from(
+    [GOOD, GOOD, np.frombuffer(GOOD.tobytes(), "f4").reshape(2, 2), GOOD.ravel(), GOOD[:1], 1.0]
+)
+pairs = st.tuples(
+    mostly(3, np.int64(2), np.int8(1), True, np.array(4), 2**70, 1.5), mostly(np.float32(1), 0.1, 1)
+)
+graphs = mostly(
+    graph(NODES), graph(NODES[:0]), graph(NODES[:, ::-1]), graph(NODES.view(Sub)), graph(NODES, np.int64)
+)
 observations = st.builds(
     lambda kind, a, b, as_tuple, g: kind(g=g, a=a, b=as_tuple(b)),
     mostly(dict, collections.OrderedDict),
@@ -49,7 +57,9 @@ observations = st.builds(
     mostly(tuple, list),
     graphs,
 )
-numbers = mostly(0.5, 7, True, np.float32(0.1), np.float64(2), np.uint8(9), np.True_, 2**63, np.float16(1), float("nan"))
+numbers = mostly(
+    0.5, 7, True, np.float32(0.1), np.float64(2), np.uint8(9), np.True_, 2**63, np.float16(1), float("nan")
+)
 keys = st.sampled_from(["x", "x", "y", "_x", "final_obs", "é", "a\0b", "k" * 300, "", 3])
 infos = st.dictionaries(keys, numbers | st.sampled_from([GOOD, "text", {"deep": 1}]), max_size=3)
 infos |= st.sampled_from([{}, {"x": 1.5, "y": np.int32(2)}, {f"key{number}": number for number in range(17)}])
@@ -75,7 +85,9 @@ class Replays(gymnasium.Env):
 
 def outcomes(scripts, mode):
     found = []
-    with vecrt.AsyncVectorEnv([lambda x=x: Replays(x) for x in scripts], num_workers=0, autoreset_mode=mode) as envs:
+    with vecrt.AsyncVectorEnv(
+        [lambda x=x: Replays(x) for x in scripts], num_workers=0, autoreset_mode=mode
+    ) as envs:
         envs.reset()
         envs.action_space.seed(0)
         for _ in scripts[0]:
@@ -92,7 +104,10 @@ def test_it_is_in_use():
 
 
 @settings(max_examples=200)
-@given(st.lists(st.lists(results, min_size=3, max_size=3), min_size=1, max_size=2), st.sampled_from(["NextStep", "SameStep"]))
+@given(
+    st.lists(st.lists(results, min_size=3, max_size=3), min_size=1, max_size=2),
+    st.sampled_from(["NextStep", "SameStep"]),
+)
 def test_odd_values_fare_alike(scripts, mode):
     compiled = outcomes(scripts, mode)
     with without_core():
@@ -108,7 +123,16 @@ class Constant(Replays):
 
 @pytest.mark.parametrize("steps", [2000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_steps_leak_no_reference(steps):
-    watched = [Constant.result, *Constant.result[::4], USUAL["g"], NODES, GOOD, np.dtype("f4"), np.dtype("i8"), None]
+    watched = [
+        Constant.result,
+        *Constant.result[::4],
+        USUAL["g"],
+        NODES,
+        GOOD,
+        np.dtype("f4"),
+        np.dtype("i8"),
+        None,
+    ]
     with vecrt.AsyncVectorEnv([lambda: Constant(())] * 8, num_workers=0) as envs:
         envs.reset()
         actions, counts = envs.action_space.sample(), []

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -11,7 +12,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 import vecrt
-from tests.checks import assert_all_end, start_script
+from tests.checks import IS_WINDOWS, assert_all_end, start_script
 from tests.envs import Counter, Scripted, counters, fail, fault
 
 
@@ -22,19 +23,21 @@ def envs(context):
         yield envs
 
 
-def error_of(kind, function, *args, **kwargs):
-    """Return the text of the error that must come within 2 seconds."""
+def error_of(kind, function, *args, _seconds=2, **kwargs):
+    """Return the text of the error that must come within 2 seconds, or more where a new Python must start."""
     started = time.monotonic()
     with pytest.raises(kind) as caught:
         function(*args, **kwargs)
-    assert time.monotonic() - started < 2
+    assert time.monotonic() - started < _seconds
     return "\n".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
 
 
 def test_a_constructor_raises(envs, context):
     before = set(psutil.Process().children(recursive=True))
     fns = [Counter, Counter, lambda: fail("raise")]
-    text = error_of(ZeroDivisionError, vecrt.AsyncVectorEnv, fns, context=context)
+    text = error_of(
+        ZeroDivisionError, vecrt.AsyncVectorEnv, fns, context=context, _seconds=2 + 8 * IS_WINDOWS
+    )
     assert "env 2" in text and "in fail" in text
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -69,8 +72,8 @@ def test_an_info_that_cannot_be_pickled(context):
 @pytest.mark.parametrize(
     ("kind", "words"),
     [
-        ("kill", ["SIGKILL"]),
-        ("segfault", ["SIGSEGV", "in fail"]),
+        ("kill", ["code 15" if IS_WINDOWS else "SIGKILL"]),
+        ("segfault", ["access violation" if IS_WINDOWS else "SIGSEGV", "in fail"]),
         ("exit", ["code 7"]),
         ("sys.exit", ["code 9"]),
     ],
@@ -85,7 +88,7 @@ def test_a_worker_is_killed_between_steps(envs):
     os.kill(envs.processes[0].pid, signal.SIGTERM)
     assert_all_end([envs.processes[0].pid])
     text = error_of(vecrt.WorkerError, envs.step, [0] * 4)
-    assert "env 0 to env 1" in text and "SIGTERM" in text
+    assert "env 0 to env 1" in text and ("code 15" if IS_WINDOWS else "SIGTERM") in text
 
 
 def test_a_hang_in_native_code_says_where(context):
@@ -105,16 +108,18 @@ def test_close_is_bounded_while_an_env_hangs(envs):
 
 
 CALLER = """
-    import sys, time, psutil, vecrt
+    import signal, sys, threading, psutil, vecrt
     from tests.envs import fault
     from tests.test_starting import Parent
     envs = vecrt.AsyncVectorEnv([Parent] * 2, context=sys.argv[1], num_workers=2)
     envs.reset()
     own_sessions = [pids[1] for pids in envs.get_attr("children")]
-    if sys.argv[2] == "kill":
+    if sys.argv[2] == "kill" and sys.platform != "win32":
         for pid in own_sessions:
             psutil.Process(pid).kill()
     print(*[child.pid for child in psutil.Process().children(recursive=True)], flush=True)
+    if sys.argv[2] == "interrupt" and sys.platform == "win32":  # It has no console to send Ctrl-C through.
+        threading.Thread(target=lambda: (input(), signal.raise_signal(signal.SIGINT))).start()
     if sys.argv[2] != "forget":
         envs.step(fault(2, 0, "hang" if sys.argv[2] == "kill" else "sleep"))
         while True:
@@ -124,11 +129,17 @@ CALLER = """
 
 @pytest.mark.parametrize("end", ["interrupt", "kill", "forget"])
 def test_the_caller_ends_without_closing(tmp_path, context, end):
-    shared = set(os.listdir("/dev/shm"))
-    caller = start_script(tmp_path, CALLER, context, end, start_new_session=True)
+    (temporary := tmp_path / "temporary").mkdir()
+    folder = temporary if IS_WINDOWS else "/dev/shm"
+    shared, environment = set(os.listdir(folder)), {"TMPDIR": str(temporary)}
+    caller = start_script(
+        tmp_path, CALLER, context, end, start_new_session=True, env=environment, stdin=subprocess.PIPE
+    )
     pids = list(map(int, caller.stdout.readline().split()))
     time.sleep(0.2)
-    if end == "interrupt":
+    if end == "interrupt" and IS_WINDOWS:
+        print(file=caller.stdin, flush=True)
+    elif end == "interrupt":
         os.killpg(caller.pid, signal.SIGINT)  # As a terminal does.
     elif end == "kill":
         caller.kill()
@@ -139,7 +150,7 @@ def test_the_caller_ends_without_closing(tmp_path, context, end):
         assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
     else:
         assert errors == ""
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert set(os.listdir(folder)) <= shared and not os.listdir(temporary)
 
 
 def test_dropping_the_last_reference_ends_the_workers(context):
@@ -150,18 +161,27 @@ def test_dropping_the_last_reference_ends_the_workers(context):
 
 def test_closed_vector_envs_hold_nothing(tmp_path, context):
     source = """
-        import sys, psutil, vecrt
+        import os, sys, psutil, vecrt
         from tests.envs import counters
         me, kept = psutil.Process(), []
         for count in range(1, int(sys.argv[2]) + 1):
             with vecrt.AsyncVectorEnv(counters(1), context=sys.argv[1]) as envs:
                 kept.append((envs, envs.reset(), envs.step([0])))
             if count in (5, int(sys.argv[2])):
+                if sys.platform == "win32":  # A file stays for as long as it is open or mapped.
+                    print(len(os.listdir()), len(me.children(recursive=True)))
+                    continue
                 maps = me.memory_maps(grouped=False)
                 shared = [each for each in maps if "vecrt" in each.path and "s" in each.perms]
                 print(me.num_fds(), len(shared), len(me.children(recursive=True)))
     """
-    early, late = start_script(tmp_path, source, context, 200 if context == "fork" else 12).communicate()[0].splitlines()
+    early, late = (
+        start_script(
+            tmp_path, source, context, 200 if context == "fork" else 12, env={"TMPDIR": str(tmp_path)}
+        )
+        .communicate()[0]
+        .splitlines()
+    )
     assert early == late
 
 

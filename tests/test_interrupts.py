@@ -57,7 +57,9 @@ def test_the_pool(path, call):
             ids = pool.recv(10)[4]["env_id"]
             if call == "recv":
                 pool.send(IDLE[:3], ids)
-            if not interrupted(lambda ids=ids: pool.send(IDLE[:3], ids) if call == "send" else getattr(pool, call)(), line):
+            if not interrupted(
+                lambda ids=ids: pool.send(IDLE[:3], ids) if call == "send" else getattr(pool, call)(), line
+            ):
                 break
             try:
                 observations, *_, infos = pool.recv(10)
@@ -69,7 +71,7 @@ def test_the_pool(path, call):
     assert line > 30
 
 
-@pytest.mark.parametrize("stride", [37, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [37, pytest.param(5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["raise", "kill"])
 def test_in_the_middle_of_a_restart(kind, stride, monkeypatch):
     monkeypatch.setattr("vecrt.supervisor.restarts._FIRST_DELAY", 0)

@@ -68,10 +68,16 @@ def settings(seed, monkeypatch):
     monkeypatch.setattr("vecrt.supervisor.restarts._FIRST_DELAY", 0)
     rng = random.Random(seed)
     options = {"autoreset_mode": list(AutoresetMode)[seed % 3], "num_workers": rng.randint(1, 3)}
-    return rng, options | {"max_restarts": 10**6, "step_timeout": 1, "recycle_steps": rng.choice([None, None, 7])}
+    return rng, options | {
+        "max_restarts": 10**6,
+        "step_timeout": 1,
+        "recycle_steps": rng.choice([None, None, 7]),
+    }
 
 
-seeds = pytest.mark.parametrize("seed", [*range(3), *[pytest.param(x, marks=pytest.mark.slow) for x in range(3, 12)]])
+seeds = pytest.mark.parametrize(
+    "seed", [*range(3), *[pytest.param(x, marks=pytest.mark.slow) for x in range(3, 12)]]
+)
 
 
 @seeds
@@ -87,19 +93,25 @@ def test_the_vector_env(seed, monkeypatch):
             assert observations[:, 2].tolist() == oracle.t
 
         reset(np.ones(N, bool))
-        for move in rng.choices(["step", "mask", "reset", "call", "kill", "interrupt"], [12, 3, 2, 2, 1, 1], k=70):
+        for move in rng.choices(
+            ["step", "mask", "reset", "call", "kill", "interrupt"], [12, 3, 2, 2, 1, 1], k=70
+        ):
             mask = np.array([move != "mask" or rng.random() < 0.6 for _ in range(N)])
             if move in ("step", "mask"):
                 if oracle.mode is AutoresetMode.DISABLED and any(oracle.ended):
                     reset(np.array(oracle.ended))
-                envs.step_async(np.array([oracle.action(env, rng) if mask[env] else 0 for env in range(N)]), mask)
+                envs.step_async(
+                    np.array([oracle.action(env, rng) if mask[env] else 0 for env in range(N)]), mask
+                )
                 result = None
                 while result is None:
                     with contextlib.suppress(TimeoutError):
                         result = envs.step_wait(rng.choice([0, 0.02, None]))
                 for env in mask.nonzero()[0]:
                     oracle.check_step(env, result, env)
-                assert result[0][:, 2].tolist() == oracle.t and not any(part[~mask].any() for part in result[1:4])
+                assert result[0][:, 2].tolist() == oracle.t and not any(
+                    part[~mask].any() for part in result[1:4]
+                )
             elif move == "reset":
                 reset(np.arange(N) % 3 == rng.randrange(3))
             elif move == "call":
@@ -132,7 +144,9 @@ def test_the_pool(seed, monkeypatch):
                 except TimeoutError:
                     continue
                 for row, env in enumerate(result[4]["env_id"].tolist()):
-                    oracle.check_reset(env, result[0][row]) if env in resetting else oracle.check_step(env, result, row)
+                    oracle.check_reset(env, result[0][row]) if env in resetting else oracle.check_step(
+                        env, result, row
+                    )
                     resetting.discard(env)
                     if (oracle.ended[env] and oracle.mode is AutoresetMode.DISABLED) or rng.random() < 0.1:
                         pool.async_reset(env_id=[env])

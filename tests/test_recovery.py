@@ -58,7 +58,8 @@ def test_a_failed_env_that_hangs_in_close_costs_one_restart():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "kind"), [({"seed": -5}, Error), ({"options": {"fault": "raise", "env": 0}}, ZeroDivisionError)]
+    ("arguments", "kind"),
+    [({"seed": -5}, Error), ({"options": {"fault": "raise", "env": 0}}, ZeroDivisionError)],
 )
 def test_the_callers_mistake_is_raised_and_costs_one_restart(arguments, kind):
     with vecrt.AsyncVectorEnv(counters(1), max_restarts=5) as envs:

@@ -1,17 +1,28 @@
 """Counters observe (name, episode, step) and pay 1 a step. Here a state's value is 10 x its step, plus 1."""
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import vecrt
+from tests.agents import Visitors
 from tests.checks import run_script
-from tests.envs import GRAPH, Counter, Sampler, Scripted, counters, fault
+from tests.envs import GRAPH, MIXED, Counter, Sampler, Scripted, counters, fault
 from vecrt.batching.layout import Layout
 from vecrt.batching.masks import read_masks
-from vecrt.learning import Collector
-from vecrt.learning.agents.actions import Gaussian
+from vecrt.learning import (
+    PPO,
+    AgentParameters,
+    Architecture,
+    Collector,
+    NetworkParameters,
+    PPOParameters,
+    SpacesDefinition,
+)
+from vecrt.learning.agents import targets
+from vecrt.learning.agents.actions import Actions
 from vecrt.learning.agents.normalization import Moments
 from vecrt.learning.agents.replay import Replay, Transitions
 
@@ -108,4 +119,82 @@ def test_a_list_of_legal_actions_is_no_mask():
 def test_the_largest_float_is_no_bound():
     huge = np.finfo(np.float32).max
     space = spaces.Box(np.float32([-huge, 0, 0]), np.float32([1, huge, 4]))
-    assert Gaussian(space).for_env(np.float32([[0.5] * 3])).tolist() == [[0.5, 0.5, 3]]
+    assert Actions(space).for_env(np.float32([[0.5] * 3])).tolist() == [[0.5, 0.5, 3]]
+
+
+def test_a_flat_action_has_its_choices_first():
+    actions = Actions(MIXED)
+    assert (actions.sizes, actions.reals) == ([2, 2, 4, 3], 2)
+    chosen = actions.for_env(np.float32([[1, 0, 0, 2, -7, 0.5]]))
+    assert chosen in gymnasium.vector.utils.batch_space(MIXED, 1)
+    flat = {name: np.hstack([np.ravel(x) for x in value]).tolist() for name, value in chosen.items()}
+    assert flat == {"bits": [1, 0], "gear": [-1], "wide": [0], "more": [7, 3]}
+    with pytest.raises(TypeError, match=r"action\['say'\] is Text"):
+        Actions(spaces.Dict(say=spaces.Text(3)))
+
+
+def test_sequences_by_hand():
+    valid = np.array([[1, 1, 1, 0, 1], [0, 1, 1, 1, 1]], bool).T
+    starts = np.array([[0, 0, 0, 1, 1], [1, 1, 0, 1, 0]], bool).T
+    rows, lengths = targets.sequences(valid, starts, 2)
+    assert (rows.tolist(), lengths.tolist()) == ([0, 2, 4, 8, 3, 5, 7, 9], [2, 1, 1, 2, 2])
+
+
+def test_discounted_returns_by_hand():
+    returns, carried = targets.discounted_returns(np.ones((3, 1)), np.array([[0], [1], [0]], bool), 0.5, 4.0)
+    assert (returns.ravel().tolist(), carried.tolist()) == ([5, 3.5, 1], [0.5])
+
+
+class Ages(Architecture):
+    """Its state counts the observations since it was cleared, and that is its value too."""
+
+    get_model = get_weights = list
+    accumulate_gradients = reset_accumulated_gradients = apply_gradients = set_weights = None
+
+    def get_initial_state(self):
+        return np.zeros(1, np.float32)
+
+    def predict(self, inputs):
+        logits = np.zeros((len(inputs.states), self.spaces.action.n), np.float32)
+        logits[:, 1:] = -99
+        return {"logits": logits, "values": inputs.states[:, 0] + 1, "states": inputs.states + 1}
+
+
+def remembering(envs, steps):
+    algorithm = PPOParameters(
+        rollout_steps=steps,
+        sequence_length=2,
+        gamma=1,
+        gae_lambda=0,
+        normalize_rewards=False,
+        normalize_observations=False,
+    )
+    parameters = AgentParameters(
+        algorithm=algorithm, network_wrappers={"main": NetworkParameters(memory="gru")}
+    )
+    return PPO(Ages, parameters, SpacesDefinition(envs.single_observation_space, envs.single_action_space))
+
+
+@modes
+def test_memory_is_cleared_by_episode_ends_and_restarts_and_lasts_across_rollouts(mode):
+    with vecrt.AsyncVectorEnv(
+        counters(2, length=5, truncates=True), autoreset_mode=mode, max_restarts=1
+    ) as envs:
+        agent, collector = remembering(envs, 7), Collector(envs)
+        for number in range(4):
+            if number == 2:
+                envs.processes[0].kill()
+            samples = agent.collect(collector).samples
+            steps = samples.observations[:, 2]
+            assert samples.states[:, 0].tolist() == steps[samples.lengths.cumsum() - samples.lengths].tolist()
+            # The reward, and the value of the next observation: of the final one too, with its whole past.
+            assert samples.targets.returns.tolist() == (1 + steps + 2).tolist()
+        assert envs.stats()[0].restarts
+
+
+def test_an_agent_that_comes_back_has_a_new_memory():
+    with vecrt.AsyncVectorEnv([Visitors], graphs="packed") as envs:
+        samples = remembering(envs, 6).collect(Collector(envs)).samples
+    # One agent has steps 0 to 5, one has 0, 3 and 4, and one has 2 to 5.
+    assert samples.lengths.tolist() == [2, 2, 2, 1, 2, 2, 2]
+    assert samples.states[:, 0].tolist() == [0, 2, 4, 0, 0, 0, 2]

@@ -38,7 +38,9 @@ def by_agent(envs, result):
     finals = infos.get("final_obs", [None] * len(seen))
     if rewards.ndim == 2:
         terminated, truncated = infos["terminated"], infos["truncated"]
-        seen, finals = ([own and own[agent] for own in each for agent in envs.agents] for each in (seen, finals))
+        seen, finals = (
+            [own and own[agent] for own in each for agent in envs.agents] for each in (seen, finals)
+        )
     columns = [np.ravel(each).tolist() for each in (rewards, terminated, truncated, infos["alive"])]
     rows = [list(row) for row in zip(seen, *columns, finals)]
     return [rows[start : start + count] for start in range(0, len(rows), count)]
@@ -57,7 +59,9 @@ def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
     make, agents = ZOO[name]
     hands, rng = [ByHand(make(), mode) for _ in range(3)], np.random.default_rng(0)
     workers = list(AutoresetMode).index(mode) + 1
-    with vecrt.AsyncVectorEnv([make] * 3, agents=agents, autoreset_mode=mode, num_workers=workers, max_restarts=1) as envs:
+    with vecrt.AsyncVectorEnv(
+        [make] * 3, agents=agents, autoreset_mode=mode, num_workers=workers, max_restarts=1
+    ) as envs:
         assert envs.agents == tuple(hands[0].env.possible_agents)
         for seed in (3, 40):
             envs.reset(seed=seed)
@@ -66,18 +70,24 @@ def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
             for _ in range(15):
                 actions = rng.integers(3, size=(3, len(envs.agents)))
                 result = envs.step(actions.ravel() if agents == "rows" else dict(zip(envs.agents, actions.T)))
-                assert_like_hand(envs, result, expected := [hand.step(own) for hand, own in zip(hands, actions)])
+                assert_like_hand(
+                    envs, result, expected := [hand.step(own) for hand, own in zip(hands, actions)]
+                )
                 over = np.array([hand.is_over for hand in hands])
                 if agents == "dict":
                     cut = over & [any(row[3] for row in rows) for rows in expected]
                     assert_same(result[2:4], (over & ~cut, cut))
                 if mode is AutoresetMode.DISABLED and over.any():
-                    envs.reset(options={"reset_mask": result[2] | result[3]})
+                    result = *result[:4], envs.reset(options={"reset_mask": result[2] | result[3]})[1]
                     [hand.reset() for hand in hands]
             envs.processes[-1].kill()
             if seed == 3:
                 alive = result[4]["alive"]
-                lost = envs.step(envs.action_space.sample())
+                lost = envs.step(actions.ravel() if agents == "rows" else dict(zip(envs.agents, actions.T)))
+                for env, own in enumerate(actions):  # Some envs keep a little state through a reset.
+                    hands[env].step(own)
+                    if env in envs.stats()[-1].envs:
+                        hands[env] = ByHand(make(), mode)
                 assert lost[4]["restarted"][-1] and not lost[1][-1].any()
                 assert_same((lost[3] if agents == "rows" else lost[4]["truncated"])[-1], alive[-1])
 
@@ -130,7 +140,11 @@ def joined(parts):
         ("CartPole-v1", 1, {}),
         ("CartPole-v1", 3, {}),
         ("ale_py:ALE/Pong-v5", 2, {"max_num_frames_per_episode": 100}),
-        ("ale_py:ALE/Pong-v5", 1, {"max_num_frames_per_episode": 100, "autoreset_mode": AutoresetMode.SAME_STEP}),
+        (
+            "ale_py:ALE/Pong-v5",
+            1,
+            {"max_num_frames_per_episode": 100, "autoreset_mode": AutoresetMode.SAME_STEP},
+        ),
     ],
 )
 def test_batched_envs_equal_those_stepped_by_hand(env_id, workers, kwargs):
@@ -147,7 +161,13 @@ def test_batched_envs_equal_those_stepped_by_hand(env_id, workers, kwargs):
                 np.testing.assert_array_equal(found, joined(wanted))
             ended = actual[2] | actual[3]
             for key, values in joined(own).items():
-                assert_same(*((np.stack(infos[key][ended]), values[ended]) if key == "final_obs" else (infos[key], values)))
+                assert_same(
+                    *(
+                        (np.stack(infos[key][ended]), values[ended])
+                        if key == "final_obs"
+                        else (infos[key], values)
+                    )
+                )
             ends += ended.sum()
         assert ends
         with pytest.raises(ValueError, match="one batched env: it takes all of them or none"):
@@ -158,7 +178,9 @@ def test_batched_envs_equal_those_stepped_by_hand(env_id, workers, kwargs):
 def test_a_batched_env_of_any_space_with_any_infos(mode):
     fns = [functools.partial(Sampler, SPACES["nested"])] * 2
     sync = SyncVectorEnv(fns * 2, autoreset_mode=mode)
-    with vecrt.AsyncVectorEnv([lambda: SyncVectorEnv(fns, autoreset_mode=mode)] * 2, autoreset_mode=mode) as envs:
+    with vecrt.AsyncVectorEnv(
+        [lambda: SyncVectorEnv(fns, autoreset_mode=mode)] * 2, autoreset_mode=mode
+    ) as envs:
         assert_same(envs.reset(seed=1), sync.reset(seed=1))
         for _ in range(20):
             assert_same(envs.step(np.arange(4) % 3), sync.step(np.arange(4) % 3))
@@ -201,7 +223,10 @@ def test_vector_rewards_in_each_mode_and_behind_a_wrapper_that_sums_them(mode):
     class Two(Counter):
         reward_space, gain = gymnasium.spaces.Box(0, 9, (2,)), np.array([1.0, 2.0])
 
-    for wrap, reward in ((lambda env: env, [1, 2]), (lambda env: gymnasium.wrappers.TransformReward(env, sum), 3)):
+    for wrap, reward in (
+        (lambda env: env, [1, 2]),
+        (lambda env: gymnasium.wrappers.TransformReward(env, sum), 3),
+    ):
         with vecrt.AsyncVectorEnv([lambda wrap=wrap: wrap(Two(length=1))], autoreset_mode=mode) as envs:
             envs.reset()
             assert envs.step([0])[1].tolist() == [reward]

@@ -53,6 +53,7 @@ def test_the_files_of_a_run(run):
         "normalizer.0",
         "normalizer.returns",
         "metrics",
+        "windows",
     }
 
 
@@ -97,6 +98,9 @@ def test_a_run_is_not_overwritten_or_changed_by_accident(run, arguments, message
         ({"wrappers": ["TimeLimit(max_episode_steps=int(5))"]}, "with literals"),
         ({"mask_key": "mask"}, "`mask_key` is 'mask'"),
         ({"steps": 0}, "`steps` must be"),
+        ({"seed": 10**22}, "`seed` must be below"),
+        ({"hyperparameters": parse_pairs("--set", ["gamma={[1]}"])}, r"`gamma`.*'{\[1\]}'"),
+        ({"algo": "dqn", "hyperparameters": {"memory": "gru"}}, "`memory` is for PPO"),
     ],
 )
 def test_bad_settings_leave_no_folder(tmp_path, arguments, message):
@@ -112,7 +116,7 @@ def test_bad_settings_leave_no_folder(tmp_path, arguments, message):
         ("checkpoint.safetensors", lambda data: data[:-99] + b"????" + data[-95:], "checksum"),
         ("run.json", lambda data: data[:50], "run.json is damaged"),
         ("run.json", lambda data: data.replace(b'"ppo"', b"7"), "run.json is damaged: `algo`"),
-        ("run.json", lambda data: data.replace(b'_version": 1', b'_version": 2'), "upgrade vecrt"),
+        ("run.json", lambda data: data.replace(b'_version": 2', b'_version": 3'), "upgrade vecrt"),
     ],
 )
 def test_damage_is_named(run, name, damage, message):
@@ -134,7 +138,7 @@ def test_ctrl_c_saves_and_a_kill_in_mid_save_loses_nothing(run):
         print(vecrt.cli.app(arguments, standalone_mode=False), flush=True)
         vecrt.learning.runs.folder.RunFolder.write_settings = lambda *args: None
         os.fsync = lambda fd: (os.ftruncate(fd, 10), os.kill(os.getpid(), signal.SIGKILL))
-        vecrt.learning.runs.training._SAVE_SECONDS = 0
+        vecrt.learning.runs.run._SAVE_SECONDS = 0
         vecrt.cli.app(arguments)
     """
     before = logged_steps(run)[-1]
@@ -184,8 +188,8 @@ def test_wrappers_are_stored_by_name_or_asked_for_again(tmp_path):
     assert learning.evaluate(tmp_path / "lambda", 2, wrappers=[limit])["lengths"] == [3, 3]
 
 
-@pytest.mark.parametrize("name", ["v1-ppo-cartpole", "v1-dqn-graph"])
-def test_version_1_runs_open_whole(name, tmp_path):
+@pytest.mark.parametrize("name", [path.name for path in sorted(FIXTURES.glob("v*"))])
+def test_stored_runs_open_whole(name, tmp_path):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     expected = json.loads((FIXTURES / "returns.json").read_text())[name]
     assert learning.evaluate(run, len(expected), num_workers=0)["returns"] == pytest.approx(expected)
@@ -193,6 +197,8 @@ def test_version_1_runs_open_whole(name, tmp_path):
     env = json.loads((run / "run.json").read_text())["env"]
     learning.train(env, run, resume=True, steps=int(history[-1]) + 1, vector_kwargs={"num_workers": 0})
     assert logged_steps(run)[:-1] == history
+    means = RunFolder(run).read_checkpoint()["metrics"]["mean_return"]
+    assert means[-1] == pytest.approx(means[-2], rel=0.5)
 
 
 def test_resuming_to_fewer_steps_than_are_done_is_refused(run):
@@ -211,7 +217,7 @@ def test_divergence_in_the_last_step_is_an_error(tmp_path):
 def test_an_ignored_part_may_hold_anything(tmp_path):
     space = spaces.Tuple([box(1), spaces.Tuple([box(1), box(1)])])
     env = functools.partial(Scripted, space, [([0.5], ([0.5], [np.inf]))])
-    settings = parse_pairs("--set", ["ignore=1.1", "rollout_steps=4"])
+    settings = parse_pairs("--set", ["ignore=1.1", "rollout_steps=4"], paths=["ignore"])
     learning.train(env, tmp_path, steps=5, **{**QUICK, "hyperparameters": settings})
     assert logged_steps(tmp_path) == [8]
 

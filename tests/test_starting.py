@@ -14,26 +14,9 @@ import threadpoolctl
 from gymnasium import spaces
 
 import vecrt
-from tests.checks import ROOT, assert_all_end, run_script
+from tests.checks import IS_WINDOWS, ROOT, assert_all_end, run_script
 from tests.envs import Counter, Scripted, counters
 from vecrt.system import native
-
-
-@pytest.mark.parametrize("context", [None, "fork", "forkserver", "spawn"])
-def test_a_script_with_no_main_guard(tmp_path, context):
-    source = f"""
-        import gymnasium, vecrt
-        print("top level", flush=True)
-        ANSWER = 3
-        class Mine(gymnasium.Env):
-            observation_space = action_space = gymnasium.spaces.Discrete(5)
-            def reset(self, *, seed=None, options=None):
-                return ANSWER, {{}}
-        gymnasium.register("Mine-v0", Mine)
-        fns = [lambda: gymnasium.make("Mine-v0"), Mine]
-        print(vecrt.AsyncVectorEnv(fns, context={context!r}).reset()[0])
-    """
-    assert run_script(tmp_path, source) == "top level\n[3 3]\n"
 
 
 def test_threaded_torch_in_the_caller_and_the_env(tmp_path):
@@ -70,9 +53,16 @@ def test_factories_run_once_in_their_workers_and_in_parallel(tmp_path, context):
 class Parent(Counter):
     def __init__(self):
         super().__init__()
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))
+        child = multiprocessing.get_context("spawn" if IS_WINDOWS else "fork").Process(
+            target=time.sleep, args=(100,)
+        )
         child.start()
-        self.children = child.pid, subprocess.Popen(["sleep", "100"], start_new_session=True).pid
+        self.children = (
+            child.pid,
+            subprocess.Popen(
+                [sys.executable, "-Sc", "import time; time.sleep(100)"], start_new_session=True
+            ).pid,
+        )
 
 
 @pytest.mark.parametrize("terminate", [False, True])

@@ -21,6 +21,7 @@ from vecrt.vector.pool import Pool
 from vecrt.vector.registry import make_vec
 from vecrt.worker.errors import WorkerError
 
+__version__ = "0.2.0"
 __all__ = [
     "AsyncVectorEnv",
     "Episode",

@@ -76,6 +76,8 @@ class SubprocVecEnv(VecEnv):
             }
             if truncated[env] and after_reset.pop("restarted", False):
                 infos[env]["restarted"] = True
+            if self._envs.agents:
+                infos[env]["alive"] = after_reset["alive"]
         for info, cut in zip(infos, (truncated & ~terminated).tolist()):
             info["TimeLimit.truncated"] = cut
         return observations, rewards, dones, infos

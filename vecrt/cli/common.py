@@ -5,16 +5,17 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
 
-EnvId = Annotated[
-    str, typer.Argument(metavar="ENV_ID", help="A Gymnasium id, or module:Id to import it first.")
-]
+from vecrt.system import native
+
+ENV_HELP = "A Gymnasium id, module:Id to import it first, or module:function for a factory."
+EnvId = Annotated[str, typer.Argument(metavar="ENV_ID", help=ENV_HELP)]
 EnvKwargs = Annotated[
-    list[str] | None, typer.Option("--env-kwarg", metavar="KEY=VALUE", help="For gymnasium.make. Repeatable.")
+    list[str] | None, typer.Option("--env-kwarg", metavar="KEY=VALUE", help="For the env. Repeatable.")
 ]
 NumWorkers = Annotated[int | None, typer.Option(min=0, help="Worker processes. Default: the usable cores.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -22,20 +23,20 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def parse_pairs(option: str, pairs: list[str] | None) -> dict[str, Any]:
+def parse_pairs(option: str, pairs: list[str] | None, paths: Sequence[str] = ()) -> dict[str, Any]:
     """Read KEY=VALUE, where the value is a Python literal, or else text."""
     values: dict[str, Any] = {}
     for pair in pairs or ():
         key, equals, text = pair.partition("=")
         if not key or not equals:
             raise ValueError(f"{option} takes KEY=VALUE, got {pair!r}")
-        if key == "ignore" and option == "--set" and not text.startswith(("[", "(")):
-            values[key] = text  # Paths such as 0.10 are no numbers.
-            continue
         try:
-            values[key] = ast.literal_eval(text)
-        except (ValueError, SyntaxError):
+            values[key] = value = ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             values[key] = _WORDS.get(text.lower(), text)
+        else:
+            if key in paths and not isinstance(value, str) and not text.startswith(("[", "(")):
+                values[key] = text  # A path such as 0.10 is no number.
     return values
 
 
@@ -44,7 +45,7 @@ def command(interrupted: Callable[[], str] = lambda: "interrupted") -> Iterator[
     """Turn errors into a line on stderr. Standard output is kept for the result, whatever envs print."""
     sys.path.append(os.getcwd())  # For `module:Id`: a console script does not look there.
     # Under `nohup` a hang-up is ignored, and stays so.
-    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+    fatal = [each for each in native.STOP_SIGNALS if signal.getsignal(each) is signal.SIG_DFL]
     for number in fatal:
         signal.signal(number, signal.default_int_handler)
     sys.stdout.flush()

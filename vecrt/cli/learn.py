@@ -1,24 +1,35 @@
-"""`vecrt train` and `vecrt evaluate`."""
+"""`vecrt train`, `vecrt evaluate` and `vecrt export`."""
 
 import contextlib
 import enum
+import functools
 import json
+import math
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from vecrt import cluster, learning
-from vecrt.cli.common import AsJson, EnvId, EnvKwargs, NumWorkers, command, parse_pairs
+from vecrt.cli.common import ENV_HELP, AsJson, EnvKwargs, NumWorkers, command, parse_pairs
+from vecrt.learning.extras import needed
 
 _RAY = "On Ray"
+RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint of --eval-every.")]
+Wrappers = Annotated[
+    list[str] | None,
+    typer.Option(help="module:Class, or 'Class(key=value)' from gymnasium.wrappers. Repeatable."),
+]
 
 
 class Algorithm(enum.StrEnum):
     PPO = "ppo"
     DQN = "dqn"
+    SAC = "sac"
 
 
 class Mode(enum.StrEnum):
@@ -27,19 +38,28 @@ class Mode(enum.StrEnum):
 
 
 def train(
-    env_id: EnvId,
+    env_id: Annotated[str | None, typer.Argument(metavar="ENV_ID", help=ENV_HELP)] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of settings. Flags win over it.")] = None,
     algo: Annotated[Algorithm | None, typer.Option(show_default="ppo")] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Env steps in all.", show_default="100000")] = None,
     seed: Annotated[int | None, typer.Option(min=0, show_default="0")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/ENV_ID")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run, or start it.")] = False,
+    exact_resume: Annotated[
+        bool, typer.Option("--exact-resume", help="--resume, with envs and random numbers as they were.")
+    ] = False,
+    stop_after: Annotated[int | None, typer.Option(min=1, help="Pause after this many more steps.")] = None,
+    eval_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps between evaluations. The best checkpoint is kept.")
+    ] = None,
+    eval_episodes: Annotated[int | None, typer.Option(min=1, show_default="16")] = None,
+    log_info: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="An info key for the metrics. Repeatable.")
+    ] = None,
     num_envs: Annotated[int | None, typer.Option(min=1, show_default="8")] = None,
     num_workers: NumWorkers = None,
     env_kwarg: EnvKwargs = None,
-    wrapper: Annotated[
-        list[str] | None,
-        typer.Option(help="module:Class, or 'Class(key=value)' from gymnasium.wrappers. Repeatable."),
-    ] = None,
+    wrapper: Wrappers = None,
     hyperparameter: Annotated[
         list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A hyperparameter. Repeatable.")
     ] = None,
@@ -71,64 +91,134 @@ def train(
         ),
     ] = None,
 ) -> None:
-    """Train PPO or DQN into a run folder. Ctrl-C saves."""
-    out = out or Path("runs", re.sub(r"[^\w-]+", "-", env_id))
-    saved = f"interrupted: what was learned is in {out}; add --resume to go on"
-    with command(lambda: saved if (out / "run.json").exists() else "interrupted before training began"):
+    """Train PPO, DQN or SAC into a run folder. Ctrl-C saves."""
+    arguments: dict[str, Any] = {}
+
+    def interrupted() -> str:
+        if "out" not in arguments or not Path(arguments["out"], "run.json").exists():
+            return "interrupted before training began"
+        return f"interrupted: what was learned is in {arguments['out']}; add --resume to go on"
+
+    with command(interrupted):
         on_ray = _given(
             num_actors=num_actors, cpus_per_actor=cpus_per_actor, mode=mode and mode.value, max_lag=max_lag
         )
         if on_ray and ray is None:
             raise ValueError(f"--{next(iter(on_ray)).replace('_', '-')} needs --ray")
-        arguments = _given(
+        flags = _given(
+            env=env_id,
+            out=out,
             algo=algo and algo.value,
             steps=steps,
             seed=seed,
             num_envs=num_envs,
             env_kwargs=parse_pairs("--env-kwarg", env_kwarg),
             wrappers=wrapper or None,
-            hyperparameters=parse_pairs("--set", hyperparameter),
+            hyperparameters=parse_pairs("--set", hyperparameter, paths=["ignore"]),
             mask_key=mask_key,
             architecture=architecture,
             vector_kwargs=_given(
                 num_workers=num_workers, max_restarts=max_restarts, step_timeout=step_timeout
             ),
-            resume=resume,
+            eval_every=eval_every,
+            eval_episodes=eval_episodes,
+            log_info=log_info or None,
+            stop_after=stop_after,
+            resume=resume or None,
+            exact_resume=exact_resume or None,
             progress=True,
         )
-        if ray is None:
-            learning.train(env_id, out, **arguments)
-        else:
-            with _connection(ray, num_actors or 2, cpus_per_actor or 1):
-                cluster.train(env_id, out, **on_ray, **arguments)
-    print(f"saved the run in {out}", file=sys.stderr)
+        with needed("torch", "train"):
+            from vecrt.learning.runs.config import configured
+        arguments |= configured(config, flags)
+        if "env" not in arguments:
+            raise ValueError("give an ENV_ID, or a --config that has `env`")
+        function = learning.train if ray is None else functools.partial(cluster.train, **on_ray)
+        with _connection(ray, num_actors or 2, cpus_per_actor or 1):
+            function(**arguments) if "out" in arguments else _train_in_runs(function, arguments)
+    print(f"saved the run in {arguments['out']}", file=sys.stderr)
+
+
+def _train_in_runs(function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    """Set "out" to runs/ENV_ID, or if another seed has that, to a folder beside it."""
+    from vecrt.learning.runs.folder import FolderTaken, RunFolder
+
+    usual = RunFolder(Path("runs", re.sub(r"[^\w-]+", "-", arguments["env"])))
+    resumes = arguments.get("resume") or arguments.get("exact_resume")
+    seed = arguments.get("seed", None if resumes else 0)
+    own = RunFolder(f"{usual.path}-seed{seed}")
+
+    def is_ours() -> bool | None:
+        return seed is None or (usual.read_settings().seed == seed if usual.has_run else None)
+
+    if is_ours() or (is_ours() is None and not (resumes and own.has_run)):
+        arguments["out"] = usual.path
+        try:
+            return function(**arguments)
+        except FolderTaken:
+            if is_ours():
+                raise
+    arguments["out"] = own.path
+    print(f"{usual.path} is another seed's, so this run is in {own.path}", file=sys.stderr)
+    function(**arguments)
 
 
 def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _connection(address: str, nodes: int, cpus: int) -> contextlib.AbstractContextManager[Any]:
+def _connection(address: str | None, nodes: int, cpus: int) -> contextlib.AbstractContextManager[Any]:
     if address == "local":
         return cluster.local_cluster(nodes, cpus_per_node=cpus)
-    cluster._connect(address)
+    if address is not None:
+        from vecrt.cluster.connection import connect
+
+        connect(address)
     return contextlib.nullcontext()
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")],
+    run: RunPath,
     episodes: Annotated[int, typer.Option(min=1)] = 100,
     seed: Annotated[int, typer.Option(min=0, help="Episode k starts from this seed plus k.")] = 0,
     max_steps: Annotated[int, typer.Option(min=1, help="An episode is cut after this many steps.")] = 100_000,
+    best: Best = False,
+    sample: Annotated[bool, typer.Option("--sample", help="Draw the actions from the policy.")] = False,
+    video: Annotated[Path | None, typer.Option(help="A folder for one video of each episode.")] = None,
+    wrapper: Wrappers = None,
     num_workers: NumWorkers = None,
     env_kwarg: EnvKwargs = None,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's best actions, and report their return."""
     with command():
-        kwargs = parse_pairs("--env-kwarg", env_kwarg)
         result = learning.evaluate(
-            run, episodes, seed=seed, max_steps=max_steps, num_workers=num_workers, env_kwargs=kwargs
+            run,
+            episodes,
+            seed=seed,
+            max_steps=max_steps,
+            num_workers=num_workers,
+            best=best,
+            sample=sample,
+            video=video,
+            wrapper=wrapper or (),
+            env_kwargs=parse_pairs("--env-kwarg", env_kwarg),
         )
     line = "mean return {mean_return:.5g} (deviation {std_return:.3g}) over {episodes} episodes"
-    print(json.dumps(result) if as_json else line.format(**result))
+    line += "; by the env's own count {env_return:.5g}" * ("env_return" in result)
+    line += "; success rate {success_rate:.3g}" * ("success_rate" in result)
+    print(json.dumps({key: _for_json(x) for key, x in result.items()}) if as_json else line.format(**result))
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    return list(map(_for_json, value)) if isinstance(value, list) else value if math.isfinite(value) else None
+
+
+def export(
+    run: RunPath, file: Annotated[Path, typer.Argument(metavar="FILE.onnx")], best: Best = False
+) -> None:
+    """Write a run's policy as ONNX, from the env's observations to its actions."""
+    with command():
+        learning.export(run, file, best=best)
+    print(f"wrote {file}", file=sys.stderr)

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vecrt.learning.extras import needed
+
 if TYPE_CHECKING:
     from vecrt.cluster.envs import RayPool, RayVectorEnv
     from vecrt.cluster.local import LocalCluster, local_cluster
@@ -18,16 +20,11 @@ _LAZY = {
     "bundles": "placement",
     "local_cluster": "local",
     "train": "training",
-    "_connect": "connection",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'vecrt.cluster' has no attribute {name!r}")
-    try:
-        return getattr(importlib.import_module(f"vecrt.cluster.{_LAZY[name]}"), name.lstrip("_"))
-    except ModuleNotFoundError as error:
-        extras = "ray,torch" if name in ("train", "_connect") else "ray"
-        hint = f"{error}: this needs vecrt[{extras}]. In a clone, run: pip install '.[{extras}]'"
-        raise ModuleNotFoundError(hint, name=error.name) from error
+    with needed("ray,torch" if name == "train" else "ray", name):
+        return getattr(importlib.import_module(f"vecrt.cluster.{_LAZY[name]}"), name)

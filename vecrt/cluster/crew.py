@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,11 @@ import ray
 from vecrt.batching import pickling
 from vecrt.cluster.actors import CLEAN_START, MISSING_MODULE, Actor, Actors, Resident, users_variables
 from vecrt.cluster.placement import Needs
-from vecrt.learning.agents.agent import Experience, Snapshot
+from vecrt.learning.agents.agent import Experience, Policy
 from vecrt.learning.agents.normalization import Moments
-from vecrt.learning.agents.ppo import PPO, Samples
+from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Losses, SpacesDefinition
+from vecrt.learning.runs.infos import Reports
 from vecrt.learning.runs.trainers import Job, LocalTrainer
 from vecrt.supervisor.backend import divide
 from vecrt.supervisor.process import CLOSE_SECONDS
@@ -37,25 +37,25 @@ class Member(Resident):
         self._agent = self._trainer.agent
         return self._trainer.spaces
 
-    def collect(self, snapshot: Snapshot) -> Experience:
-        self._agent._follow(snapshot)
-        return self._agent.collect(self._trainer.collector)
+    def collect(self, policy: Policy) -> tuple[Experience, Reports]:
+        self._agent.set_policy(policy)
+        return self._trainer.collect()
 
-    def collect_and_keep(self, snapshot: Snapshot) -> Experience:
+    def collect_and_keep(self, policy: Policy) -> tuple[Experience, Reports]:
         """The samples stay here. The moments of their advantages go in their place."""
-        experience = self.collect(snapshot)
-        self._samples: Samples = experience.samples
-        return experience._replace(samples=Moments.of(self._samples.targets.advantages))
+        assert isinstance(self._agent, PPO)
+        experience, reports = self.collect(policy)
+        self._batches = self._agent.minibatches([experience])
+        return experience._replace(samples=self._batches.advantages), reports
 
     def shuffle(self, advantages: Moments, count: int) -> None:
-        assert isinstance(self._agent, PPO)
-        self._batches: Iterator[Samples] = self._agent._minibatches(self._samples, advantages, count)
+        self._batches.shuffle(advantages, count)
 
     def gradients(self, weights: list[np.ndarray]) -> tuple[int, list[np.ndarray], Losses, Buffers] | None:
         """The rows, gradients, losses and changed buffers of this actor's part of the next minibatch."""
-        inputs, targets = next(self._batches)
-        if not len(targets.actions):
+        if (batch := self._batches.draw()) is None:
             return None
+        inputs, targets = batch
         network = self._agent.network
         network.set_weights(weights)
         network.reset_accumulated_gradients()
@@ -93,12 +93,14 @@ class Crew:
         isolated = needs.cores > 1 or any(
             map(job.vector_kwargs.get, ("step_timeout", "recycle_steps", "recycle_bytes", "worker_env"))
         )
-        main = job.parameters.network_wrappers["main"]
         # Only the global copy clips, so that the actors' gradients add up to a single learner's.
-        main = dataclasses.replace(main, max_grad_norm=None, device="auto" if needs.gpus_per_actor else "cpu")
+        changes: Any = {"max_grad_norm": None, "device": "auto" if needs.gpus_per_actor else "cpu"}
+        networks = {
+            name: dataclasses.replace(x, **changes) for name, x in job.parameters.network_wrappers.items()
+        }
         self._job = dataclasses.replace(
             job,
-            parameters=dataclasses.replace(job.parameters, network_wrappers={"main": main}),
+            parameters=dataclasses.replace(job.parameters, network_wrappers=networks),
             vector_kwargs={
                 "num_workers": needs.cores if isolated else 0,
                 "context": CLEAN_START,

@@ -11,10 +11,10 @@ import ray
 
 from vecrt.cluster.crew import Crew, Seat
 from vecrt.cluster.placement import Needs
-from vecrt.learning.agents.agent import Agent, mean_losses
+from vecrt.learning.agents.agent import Agent
 from vecrt.learning.agents.normalization import Moments
 from vecrt.learning.agents.ppo import PPO
-from vecrt.learning.architecture import Losses
+from vecrt.learning.architecture import Architecture, Losses
 from vecrt.learning.parameters import PPOParameters
 from vecrt.learning.runs import training
 from vecrt.learning.runs.settings import make_agent
@@ -58,7 +58,7 @@ def train(
             return RolloutTrainer(job, Crew(job, needs, max_actor_restarts), max_lag)
         if not isinstance(job.parameters.algorithm, PPOParameters):
             raise ValueError(
-                "the mode 'gradients' is for PPO: DQN keeps one replay buffer, so use 'rollouts'"
+                "the mode 'gradients' is for PPO: the others keep one replay buffer, so use 'rollouts'"
             )
         return GradientTrainer(job, Crew(job, needs, max_actor_restarts))
 
@@ -72,7 +72,7 @@ class _Leader:
         self._crew = crew
         try:
             self.agent = make_agent(job.architecture, job.parameters, crew.spaces, "global")
-            self.agent._reseed(job.first_step)
+            self.agent.reseed(job.first_step)
         except BaseException:
             crew.close()
             raise
@@ -90,38 +90,48 @@ class RolloutTrainer(_Leader):
         self._rounds: deque[dict[Seat, Any]] = deque()
 
     def update(self) -> Update:
-        snapshot = ray.put(self.agent._snapshot())
+        policy = ray.put(self.agent.get_policy())
         while len(self._rounds) <= self._max_lag:
-            self._rounds.append({seat: seat.handle.collect.remote(snapshot) for seat in self._crew.ready()})
-        experiences = list(self._crew.gather(self._rounds.popleft()).values())
-        return experiences, self.agent.learn(experiences) if experiences else {}
+            self._rounds.append({seat: seat.handle.collect.remote(policy) for seat in self._crew.ready()})
+        if not (found := self._crew.gather(self._rounds.popleft())):
+            return Update([], {}, [])
+        experiences, reports = zip(*found.values())
+        return Update(experiences, self.agent.learn(experiences), reports)
 
 
 class GradientTrainer(_Leader):
-    """Each minibatch is spread over the actors. The mean of their gradients is weighted by their rows."""
+    """The samples stay on the actors."""
 
     def update(self) -> Update:
         agent, crew = self.agent, self._crew
         assert isinstance(agent, PPO)
-        snapshot = ray.put(agent._snapshot())
-        found = crew.gather({seat: seat.handle.collect_and_keep.remote(snapshot) for seat in crew.ready()})
-        experiences, seats = list(found.values()), list(found)
-        agent._begin_update(experiences)
+        policy = ray.put(agent.get_policy())
+        found = crew.gather({seat: seat.handle.collect_and_keep.remote(policy) for seat in crew.ready()})
+        if not found:
+            return Update([], {}, [])
+        experiences, reports = zip(*found.values())
         advantages = functools.reduce(Moments.merge, [each.samples for each in experiences], Moments())
-        count = agent._batches_per_epoch(advantages)
-        for seat in seats:
-            seat.handle.shuffle.remote(advantages, count)
-        steps = []
-        for _ in range(agent._settings.epochs * count):
-            weights = ray.put(agent.network.get_weights())
-            parts = crew.gather({seat: seat.handle.gradients.remote(weights) for seat in seats})
-            seats = list(parts)
-            if any(parts.values()):
-                steps.append(self._apply(*zip(*filter(None, parts.values()))))
-        return experiences, mean_losses(steps)
+        return Update(experiences, agent.learn(experiences, _Spread(crew, list(found), advantages)), reports)
 
-    def _apply(self, rows: Any, gradients: Any, losses: Any, buffers: Any) -> Losses:
-        network = self.agent.network
+
+class _Spread:
+    """`Batches` with a part of each on every actor. The mean of their gradients is weighted by their rows."""
+
+    def __init__(self, crew: Crew, seats: list[Seat], advantages: Moments) -> None:
+        self._crew, self._seats, self.advantages = crew, seats, advantages
+
+    def shuffle(self, advantages: Moments, count: int) -> None:
+        for seat in self._seats:
+            seat.handle.shuffle.remote(advantages, count)
+
+    def train(self, network: Architecture) -> Losses | None:
+        weights = ray.put(network.get_weights())
+        parts = self._crew.gather({seat: seat.handle.gradients.remote(weights) for seat in self._seats})
+        self._seats = list(parts)
+        return self._apply(network, *zip(*filter(None, parts.values()))) if any(parts.values()) else None
+
+    @staticmethod
+    def _apply(network: Architecture, rows: Any, gradients: Any, losses: Any, buffers: Any) -> Losses:
         shares = [count / sum(rows) for count in rows]
 
         def mean(values: Any) -> Any:

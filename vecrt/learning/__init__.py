@@ -1,49 +1,80 @@
 """Learners on any observation space.
 
-`Architecture`, the rollouts, `PPO` and `DQN` need only NumPy. `TorchArchitecture`, `train`, `evaluate` and
-`load_agent` need the extra `torch`, and are imported on first use.
+`Architecture`, the rollouts and the agents need only NumPy. The rest needs the extra `torch`, and is imported on
+first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from vecrt.batching.rollouts import Rollout
+from vecrt.learning.agents.agent import Agent, Experience
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.agents.dqn import DQN
 from vecrt.learning.agents.ppo import PPO
-from vecrt.learning.architecture import Architecture, DQNTargets, Losses, PPOTargets, SpacesDefinition
+from vecrt.learning.agents.sac import SAC
+from vecrt.learning.architecture import (
+    ActorTargets,
+    Architecture,
+    CriticTargets,
+    DQNTargets,
+    Inputs,
+    Losses,
+    PPOTargets,
+    SpacesDefinition,
+)
 from vecrt.learning.contract import check_architecture
-from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
+from vecrt.learning.extras import needed
+from vecrt.learning.parameters import (
+    AgentParameters,
+    DQNParameters,
+    NetworkParameters,
+    PPOParameters,
+    SACParameters,
+)
 
 if TYPE_CHECKING:
     from vecrt.learning.networks.architecture import TorchArchitecture
     from vecrt.learning.runs.evaluation import evaluate, load_agent
+    from vecrt.learning.runs.exporting import export
+    from vecrt.learning.runs.run import Run
     from vecrt.learning.runs.training import train
 
 __all__ = [
     "DQN",
     "PPO",
+    "SAC",
+    "ActorTargets",
+    "Agent",
     "AgentParameters",
     "Architecture",
     "Collector",
+    "CriticTargets",
     "DQNParameters",
     "DQNTargets",
+    "Experience",
+    "Inputs",
     "Losses",
     "NetworkParameters",
     "PPOParameters",
     "PPOTargets",
     "Rollout",
+    "Run",
+    "SACParameters",
     "SpacesDefinition",
     "TorchArchitecture",
     "check_architecture",
     "evaluate",
+    "export",
     "load_agent",
     "train",
 ]
 
 _LAZY = {
+    "Run": "runs.run",
     "TorchArchitecture": "networks.architecture",
     "evaluate": "runs.evaluation",
+    "export": "runs.exporting",
     "load_agent": "runs.evaluation",
     "train": "runs.training",
 }
@@ -52,8 +83,5 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'vecrt.learning' has no attribute {name!r}")
-    try:
+    with needed("torch", name):
         return getattr(importlib.import_module(f"vecrt.learning.{_LAZY[name]}"), name)
-    except ModuleNotFoundError as error:
-        hint = f"{error}: `{name}` needs vecrt's extra `torch`. In a clone, run: pip install '.[torch]'"
-        raise ModuleNotFoundError(hint, name=error.name) from error

@@ -20,8 +20,21 @@ class SpacesDefinition:
     action: Space[Any]
 
 
+class Inputs(NamedTuple):
+    """What a network gets in place of a bare batch of observations, if it has memory or is a critic.
+
+    With `lengths` the rows are sequences, one after another, and `states` has the first state of each.
+    Without, each row has a state and takes one step.
+    """
+
+    observations: Any
+    states: np.ndarray | None = None
+    lengths: np.ndarray | None = None
+    actions: np.ndarray | None = None
+
+
 class PPOTargets(NamedTuple):
-    """One row per transition. Discrete actions count from 0; Box actions are flat and not yet scaled."""
+    """One row per transition. An action has its choices, from 0, and then its real numbers, not yet scaled."""
 
     actions: np.ndarray
     log_probs: np.ndarray
@@ -37,6 +50,20 @@ class DQNTargets(NamedTuple):
     returns: np.ndarray
 
 
+class CriticTargets(NamedTuple):
+    """Each Q-value of a row should become its return."""
+
+    returns: np.ndarray
+
+
+class ActorTargets(NamedTuple):
+    """With action = tanh(means + exp(log_stds) x noise), lower temperature x log p(action) - slopes . action."""
+
+    noise: np.ndarray
+    slopes: np.ndarray
+    temperature: Any
+
+
 class Losses(NamedTuple):
     """Means over a batch. `gradient_norm` is from before clipping."""
 
@@ -47,9 +74,9 @@ class Losses(NamedTuple):
 
 
 class Architecture(ABC):
-    """A network with its loss and optimizer. `agent_parameters.algorithm` says which loss.
+    """A network with its optimizer. The algorithm's `heads` say what it predicts, and the targets which loss.
 
-    `name` is the network's and the copy's, such as "main/online", "main/target" or "main/global".
+    `name` is the network's and the copy's, such as "main/online", "main/global" or "critic/target".
     Call `get_model()` before any other method. `check_architecture` tests an implementation.
     """
 
@@ -80,11 +107,20 @@ class Architecture(ABC):
 
     @abstractmethod
     def predict(self, inputs: Any) -> dict[str, np.ndarray]:
-        """Return the outputs for a batch of observations, one row each.
+        """Return the outputs for a batch of observations or for `Inputs`, one row each.
 
-        For PPO they are "values", and "logits" or, for Box actions, "means" and "log_stds". The logits of a
-        MultiDiscrete's parts lie side by side. For DQN they are "q_values". Masks are not applied here.
+        The head "policy" gives "values", "logits" for an action's choices, side by side, and "means" and
+        "log_stds" for its real numbers. "actor" gives the last two. "q_values" gives one for each action,
+        and "critic" two for the row's own. One step with memory adds "states". Masks are not applied here.
         """
+
+    def get_initial_state(self) -> np.ndarray:
+        """For `memory`: return the state with which an episode begins, as a flat array."""
+        raise TypeError(f"{type(self).__name__} has no memory: it needs `get_initial_state`")
+
+    def get_action_gradients(self, inputs: Inputs) -> np.ndarray:
+        """For a critic: return the gradient of each row's lowest Q-value by that row's action."""
+        raise TypeError(f"{type(self).__name__} cannot be a critic: it needs `get_action_gradients`")
 
     @abstractmethod
     def accumulate_gradients(self, inputs: Any, targets: Any) -> Losses:
@@ -140,7 +176,7 @@ class Architecture(ABC):
     def set_optimizer_state(self, state: dict[str, np.ndarray]) -> None:  # noqa: B027
         """Take back what `get_optimizer_state` returned."""
 
-    def _in_charge(self) -> contextlib.AbstractContextManager[None]:
+    def process_settings(self) -> contextlib.AbstractContextManager[None]:
         """Held while `train` runs, when the network may change settings of the whole process."""
         return contextlib.nullcontext()
 

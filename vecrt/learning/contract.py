@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,18 @@ from gymnasium.spaces import Box, Discrete
 
 from vecrt.batching.concatenation import stack, take
 from vecrt.batching.layout import Layout
-from vecrt.learning.agents.actions import Categorical, distribution_for
+from vecrt.learning.agents.actions import Actions
 from vecrt.learning.architecture import (
+    ActorTargets,
     Architecture,
     ArchitectureFactory,
+    CriticTargets,
     DQNTargets,
+    Inputs,
     PPOTargets,
     SpacesDefinition,
 )
-from vecrt.learning.parameters import AgentParameters, DQNParameters
+from vecrt.learning.parameters import AgentParameters
 
 _ROWS = 8
 
@@ -32,7 +36,7 @@ def check_architecture(
     """Raise an `AssertionError` that names the first rule of the contract that `architecture` breaks.
 
     The default is PPO on a Box with Discrete actions. `inputs` is a batch of eight observations, for
-    spaces whose random samples will not do.
+    spaces whose random samples will not do. Each of the algorithm's networks is checked.
     """
     parameters = parameters or AgentParameters()
     spaces = spaces or SpacesDefinition(Box(-1, 1, (4,)), Discrete(3))
@@ -42,49 +46,85 @@ def check_architecture(
         space.seed(0)
         inputs = stack(layout, [space.sample() for _ in range(_ROWS)], packed=True)
 
-    def build(name: str, max_grad_norm: float | None = None) -> Architecture:
-        main = dataclasses.replace(parameters.network_wrappers["main"], max_grad_norm=max_grad_norm)
-        network = architecture(dataclasses.replace(parameters, network_wrappers={"main": main}), spaces, name)
-        _expect(_equal(network.get_model(), network.get_weights()), "get_model returns the weights")
-        _expect(network.full_name == f"{parameters.full_name_id}/{name}", "the base constructor is called")
-        return network
-
-    online = build("main/online")
-    targets = _check_outputs(online, inputs)
-    _check_weights(online, build("main/target"))
-    halves = [
-        (
-            take(layout, inputs, rows),
-            _rows_of(targets, rows),
+    for name, head in parameters.algorithm.heads.items():
+        _check_network(
+            functools.partial(_build, architecture, parameters, spaces, name), head, layout, inputs
         )
-        for rows in np.split(np.arange(_ROWS), 2)
-    ]
+
+
+def _build(
+    architecture: ArchitectureFactory,
+    parameters: AgentParameters,
+    spaces: SpacesDefinition,
+    name: str,
+    copy: str,
+    max_grad_norm: float | None = None,
+) -> Architecture:
+    own = dataclasses.replace(parameters.network_wrappers[name], max_grad_norm=max_grad_norm)
+    parameters = dataclasses.replace(parameters, network_wrappers={**parameters.network_wrappers, name: own})
+    network = architecture(parameters, spaces, f"{name}/{copy}")
+    _expect(_equal(network.get_model(), network.get_weights()), "get_model returns the weights")
+    _expect(network.full_name == f"{parameters.full_name_id}/{name}/{copy}", "the base constructor is called")
+    return network
+
+
+def _check_network(build: Callable[..., Architecture], head: str, layout: Layout, observations: Any) -> None:
+    online = build("online")
+    actions = Actions(online.spaces.action)
+    noise = np.random.default_rng(0).standard_normal((2, _ROWS, max(1, actions.reals)), np.float32)
+
+    def inputs_of(rows: np.ndarray) -> Any:
+        batch = take(layout, observations, rows)
+        if online.network_parameters.memory:
+            return Inputs(batch, np.tile(online.get_initial_state(), (len(rows), 1)))
+        return Inputs(batch, actions=np.tanh(noise[1, rows])) if head == "critic" else batch
+
+    inputs = inputs_of(np.arange(_ROWS))
+    targets = _check_outputs(online.predict(inputs), head, actions, noise)
+    if online.network_parameters.memory:
+        _check_memory(online, layout, observations)
+    if head == "critic":
+        shape = np.shape(online.get_action_gradients(inputs))
+        _expect(shape == inputs.actions.shape, "get_action_gradients returns the shape of the actions")
+    _check_weights(online, build("target"))
+    halves = [(inputs_of(rows), _rows_of(targets, rows)) for rows in np.split(np.arange(_ROWS), 2)]
     gradients = _check_accumulation(online, inputs, targets, halves)
-    _check_clipping(build("main/online", _norm(gradients) / 2), online, inputs, targets)
-    _check_steps([build("main/global") for _ in range(3)], online.get_weights(), gradients, inputs, targets)
+    _check_clipping(build("online", _norm(gradients) / 2), online, inputs, targets)
+    _check_steps([build("global") for _ in range(3)], online.get_weights(), gradients, inputs, targets)
 
 
-def _check_outputs(network: Architecture, inputs: Any) -> PPOTargets | DQNTargets:
-    outputs = network.predict(inputs)
-    distribution = distribution_for(network.spaces.action)
-    rng = np.random.default_rng(0)
-    noise = rng.standard_normal((2, _ROWS), np.float32)
-    is_dqn = isinstance(network.ap.algorithm, DQNParameters)
-    names = (
-        ["q_values"]
-        if is_dqn
-        else ["logits"]
-        if isinstance(distribution, Categorical)
-        else ["means", "log_stds"]
-    )
-    shapes = dict.fromkeys(names, (_ROWS, distribution.width)) | ({} if is_dqn else {"values": (_ROWS,)})
-    for name, shape in shapes.items():
-        fits = isinstance(outputs.get(name), np.ndarray) and outputs[name].shape == shape
-        _expect(fits, f"predict returns {name!r} as an array of shape {shape}")
-    if is_dqn:
-        return DQNTargets(outputs["q_values"].argmax(1), noise[0])
-    actions = distribution.choose(outputs, None, rng)
-    return PPOTargets(actions, distribution.log_probs(outputs, None, actions), noise[0], noise[1])
+def _check_outputs(outputs: dict[str, np.ndarray], head: str, actions: Actions, noise: np.ndarray) -> Any:
+    """Returns targets for the head."""
+    reals = dict.fromkeys(["means", "log_stds"], (actions.reals,))
+    shapes: dict[str, Any] = {
+        "policy": {"logits": (actions.logits,), **reals, "values": ()},
+        "q_values": {"q_values": (actions.logits,)},
+        "actor": reals,
+        "critic": {"q_values": (2,)},
+    }
+    for name, width in shapes[head].items():
+        fits = isinstance(outputs.get(name), np.ndarray) and outputs[name].shape == (_ROWS, *width)
+        _expect(fits or width == (0,), f"predict returns {name!r} as an array of shape {(_ROWS, *width)}")
+    first, second = np.ascontiguousarray(noise[..., 0])
+    if head == "policy":
+        chosen = actions.choose(outputs, None, np.random.default_rng(0))
+        return PPOTargets(chosen, actions.log_probs(outputs, None, chosen), first, second)
+    if head == "actor":
+        return ActorTargets(noise[0], noise[1], np.float32(0.1))
+    return CriticTargets(first) if head == "critic" else DQNTargets(outputs["q_values"].argmax(1), first)
+
+
+def _check_memory(network: Architecture, layout: Layout, observations: Any) -> None:
+    initial, values, lengths = network.get_initial_state()[None], [], np.array([3, _ROWS - 3])
+    for rows in np.split(np.arange(_ROWS), lengths[:1]):
+        states = initial
+        for row in rows:
+            outputs = network.predict(Inputs(take(layout, observations, np.array([row])), states))
+            _expect(np.shape(outputs.get("states")) == initial.shape, "one step returns the new states")
+            states = outputs["states"]
+            values.append(outputs["values"][0])
+    together = network.predict(Inputs(observations, initial.repeat(2, 0), lengths))["values"]
+    _expect(_equal([together], [values]), "sequences give the outputs of their single steps")
 
 
 def _check_weights(online: Architecture, target: Architecture) -> None:
@@ -169,4 +209,4 @@ def _expect(holds: Any, rule: str) -> None:
 
 
 def _rows_of(targets: Any, rows: np.ndarray) -> Any:
-    return targets._make([None if part is None else part[rows] for part in targets])
+    return targets._make([part[rows] if np.ndim(part) else part for part in targets])

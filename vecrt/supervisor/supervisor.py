@@ -240,10 +240,9 @@ class Supervisor:
             fatal = failure.phase == progress.BUILD or (
                 failure.phase == progress.START and self._is_rebuilding(worker)
             )
-            is_env_fault = failure.phase in (progress.STEP, progress.RESET) and (
-                state.has_results or not order.steps
-            )
-            restartable = fatal or is_env_fault
+            # A step that came before any reset is the caller's fault, and one that was given up needs no retry.
+            is_wanted = order.observes and (state.has_results or not order.steps)
+            restartable = fatal or (is_wanted and failure.phase in (progress.STEP, progress.RESET))
         if restartable and not state.has_results and self.backend.retry_clean(worker, error):
             self.backend.send({worker: self._replace(worker, self.spans[worker], whole=True, is_first=True)})
             return None

@@ -23,6 +23,11 @@ class Descriptor:
         _watch_forks()
         _open.add(self)
 
+    @property
+    def number(self) -> int:
+        """Under which a child finds it."""
+        return self.fd
+
     def __reduce__(self) -> tuple[Any, ...]:
         return received, (self.fd,)
 
@@ -51,7 +56,8 @@ def inherited(descriptors: Iterable[Descriptor]) -> Iterator[None]:
 
 @functools.cache
 def _watch_forks() -> None:
-    os.register_at_fork(after_in_child=_close_in_child)
+    if hasattr(os, "fork"):
+        os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _close_in_child() -> None:

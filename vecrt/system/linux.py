@@ -23,6 +23,7 @@ from vecrt.system.posix import (  # noqa: F401
     Tree,
     allow_descriptors,
     ask_for_stack,
+    copy_for_child,
     describe_exit,
     describe_limits,
     give_way,
@@ -105,7 +106,7 @@ def _timespec(seconds: float) -> Any:
     return (ctypes.c_long * 2)(*divmod(int(seconds * 1e9), 10**9))
 
 
-def join_tree(lifeline: Descriptor) -> None:
+def join_tree(lifeline: Descriptor) -> int:
     # The kernel sends the signal, so this works while an env holds the GIL. Unlike PR_SET_PDEATHSIG it
     # follows the caller's process, not the thread that started us, and reaches the env's children.
     posix.lead_group()
@@ -117,6 +118,7 @@ def join_tree(lifeline: Descriptor) -> None:
         posix.join_tree(lifeline)
     if posix.readable(lifeline, 0):
         os.killpg(0, signal.SIGKILL)
+    return lifeline.fd
 
 
 def handles_sigterm(pid: int) -> bool | None:

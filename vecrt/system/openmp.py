@@ -60,8 +60,8 @@ class Calmer:
     def _hold(self, teams: list[tuple[Any, int]]) -> None:
         try:
             processors = len(native.affinity() or ()) or native.usable_cores()
-            nothing = ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p)
             for library, size in teams:
+                nothing = ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p)
                 library.GOMP_parallel(nothing, None, max(2, processors - size + 2), 0)
             while True:
                 time.sleep(hold := max(_SHORTEST_HOLD, 1.5 * self._gap))

@@ -20,19 +20,25 @@ import numpy as np
 import psutil
 
 from vecrt.system.descriptors import Descriptor
+from vecrt.system.pages import Pages
 
 START_METHODS = ("spawn", "fork", "forkserver")  # The default comes first.
 HAS_FUTEX = False
 LENDS = False  # Whether a new private mapping is known to show a file's current contents.
 # What schedulers and terminals send to a whole job. It is for the caller to act on them.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = JOB_SIGNALS[1:]
 _STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def copy_for_child(number: int) -> Descriptor:
+    """Duplicate a descriptor or handle of `multiprocessing`'s, as one that `spawn` can pass on."""
+    return Descriptor(os.dup(number))
 
 
 def usable_cores() -> int:
@@ -62,16 +68,7 @@ def map_file(file: Descriptor, size: int, offset: int = 0, private: bool = False
     address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fd, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return np.asarray(_Pages(address, size))
-
-
-class _Pages:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "u1"}
-        self._unmap = functools.partial(libc.munmap, address, size)
-
-    def __del__(self) -> None:
-        self._unmap()
+    return np.asarray(Pages(address, size, functools.partial(libc.munmap, address, size)))
 
 
 def free_pages(pages: np.ndarray) -> None:
@@ -139,7 +136,8 @@ def lead_group() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def join_tree(lifeline: Descriptor) -> None:
+def join_tree(lifeline: Descriptor) -> int:
+    """In the worker. Returns what `multiprocessing` can wait on for the caller's death."""
     lead_group()
 
     def watch() -> None:
@@ -147,6 +145,7 @@ def join_tree(lifeline: Descriptor) -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+    return lifeline.fd
 
 
 def hold_signals(numbers: Sequence[int] = JOB_SIGNALS) -> Callable[[], Any]:
@@ -168,13 +167,9 @@ def handles_sigterm(pid: int) -> bool | None:
     return None
 
 
-def offer_stack(log: Descriptor) -> Callable[[float], None] | None:
-    """Write this process's stack to `log` on `ask_for_stack`.
-
-    Where no signal can ask, it returns a function to call with the timeout before each order.
-    """
+def offer_stack(log: Descriptor) -> None:
+    """Write this process's stack to `log` on `ask_for_stack`, which is only called just before a kill."""
     faulthandler.register(_STACK_SIGNAL, log.fd)
-    return None
 
 
 def ask_for_stack(pid: int) -> None:

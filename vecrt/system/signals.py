@@ -1,6 +1,6 @@
 """Waking the workers, and waiting for their replies. An order and a reply are one word each."""
 
-import platform
+import sysconfig
 import threading
 from collections.abc import Iterable
 from time import monotonic
@@ -17,7 +17,7 @@ _LINE = 8
 _SENT, _ORDER, _DONE, _REPLY, _SEEN = range(5)
 _SPIN_SECONDS = 0.001
 _MOST_SKIPS = 1024
-_IS_WEAKLY_ORDERED = platform.machine().lower() not in ("x86_64", "amd64")
+_IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
 
 
 class Signals:

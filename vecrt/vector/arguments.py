@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Iterable, Sequence
+from pickle import PicklingError
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def option_list(options: ResetOptions, count: int) -> list[Any]:
 def pickled(name: str, value: Any) -> bytes:
     try:
         return pickling.dumps(value)
-    except Exception as error:
+    except (PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"`{name}` cannot be pickled, so it cannot reach the workers: {error}") from error
 
 

@@ -51,14 +51,14 @@ def play(
     progress: bool = False,
     watch: Callable[[dict[str, Any], np.ndarray], None] | None = None,
 ) -> list[Episode]:
-    """`act` also learns which rows have just begun. `watch` gets all infos, and the episode of each env or -1."""
+    """`act` also learns which rows begin an episode. `watch` gets all infos, and the episode of each env or -1."""
     scenarios = _checked(envs, episodes)
     check_count("max_steps", max_steps, 1)
     count = len(envs.env_fns)
     width = envs.num_envs // count
     left, results = deque(range(len(scenarios))), dict[int, Episode]()
     playing, lengths, totals = np.full(count, -1), np.zeros(count, np.int64), [0.0] * count
-    is_first = True
+    is_first, starts, acting = True, np.ones(envs.num_envs, np.bool_), np.ones(envs.num_envs, np.bool_)
     with Progress(console=Console(stderr=True), disable=not progress, auto_refresh=False) as bar:
         task = bar.add_task("episodes", total=len(scenarios))
         while len(results) < len(scenarios):
@@ -69,11 +69,14 @@ def play(
                 # The first reset covers every env. Those that are left over borrow the first options.
                 seeds, options = zip(*[scenarios[k] if k >= 0 else (None, scenarios[0][1]) for k in playing])
                 observations, infos = envs.reset(seed=seeds, options=options, mask=begun | is_first)
-                is_first = False
+                is_first, starts = False, starts | np.repeat(begun, width)
+                acting = infos["alive"] if width > 1 else acting
                 if watch:
                     watch(infos, np.where(begun, playing, -1))
-            actions = act(observations, np.repeat(begun, width))
+            actions = act(observations, starts)
             observations, rewards, terminated, truncated, infos = envs.step(actions, mask=playing >= 0)
+            starts = terminated | truncated | ~acting
+            acting = infos["alive"] if width > 1 else acting
             if watch:
                 watch(infos, playing)
             flags = (

@@ -172,7 +172,8 @@ class Board:
     def get_like_actions(self, rows: slice) -> list[Any]:
         """`get_actions` for several envs at once, or nothing if they differ in dtype, as they may in a pool."""
         codes = [set(own[rows].tobytes()) for own in self.action_codes]
-        return self.get_actions(rows, None) if all(len(own) == 1 and SENT not in own for own in codes) else []
+        is_alike = all(len(own) == 1 and SENT not in own for own in codes)
+        return self.get_actions(rows, None) if is_alike and None not in self._shapes else []
 
     def save(self, slot: int, rows: slice, ragged: list[list[Any]]) -> Rows:
         return Rows({name: column[slot, rows].copy() for name, column in self.columns.items()}, ragged)

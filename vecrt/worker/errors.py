@@ -50,7 +50,7 @@ class Failure(NamedTuple):
             error = RuntimeError(self.summary)
         if len(error.args) <= 1 and all(isinstance(text, str) for text in error.args):
             error.args = (" ".join([*error.args, f"({self.where})"]),)
-        error.add_note(f"Raised by {self.where}. The worker's traceback:\n{self.trace.rstrip()}")
+        error.add_note(f"The worker's traceback ({self.where}):\n{self.trace.rstrip()}")
         return error
 
     def _restore(self) -> object:

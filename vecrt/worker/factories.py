@@ -5,7 +5,6 @@ import functools
 import io
 import multiprocessing.context
 import multiprocessing.reduction
-import os
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import multiprocess.context
 import multiprocess.reduction
 
 from vecrt.batching import pickling
+from vecrt.system import native
 from vecrt.system.descriptors import Descriptor
 
 Factory = Callable[[], Any]
@@ -103,8 +103,8 @@ class _Start:
         self._handles = handles
 
     def duplicate_for_child(self, fd: int) -> int:
-        self._handles.append(Descriptor(os.dup(fd)))
-        return self._handles[-1].fd
+        self._handles.append(native.copy_for_child(fd))
+        return self._handles[-1].number
 
 
 @contextlib.contextmanager

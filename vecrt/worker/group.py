@@ -135,10 +135,13 @@ class Group:
         if self.is_same_step:
             record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
             if over:
-                if self._board.plan.replaces and not record.last:
+                plan = self._board.plan
+                if plan.replaces and not record.last:
                     self._progress.note(("finished", record.index, result))
                 reward, waits = copy.copy(result[1]), False
                 observation, info = self._autoreset(record)
+                if plan.replaces and plan.autoreset_mode is AutoresetMode.DISABLED:
+                    self._progress.note(("passed",))  # In a rollout, which then loses what lockstep would.
                 result = observation, reward, result[2], result[3], info
         self._store(record, result, over, waits)
 

@@ -49,14 +49,14 @@ class Post(NamedTuple):
 
 def main(post: Post, lifeline: Any, start: int) -> None:
     """`start` counts the workers that have had this post."""
-    native.join_tree(lifeline)
+    sentinel = native.join_tree(lifeline)
     multiprocess.current_process().daemon = False  # Lets envs start processes.
     # The standard library's queues, managers and tools count on what it does when a child starts and ends.
     process: Any = multiprocessing.Process(
         target=_live, args=(post, start), name=f"vecrt-worker-{post.span.start}"
     )
     process.daemon, process._parent_pid = False, post.origin.pid
-    sys.exit(process._bootstrap(parent_sentinel=lifeline.fd))
+    sys.exit(process._bootstrap(parent_sentinel=sentinel))
 
 
 def _live(post: Post, start: int) -> None:
@@ -65,7 +65,7 @@ def _live(post: Post, start: int) -> None:
     native.take_signals(functools.partial(_on_sigterm, post.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
     faulthandler.enable(post.log.fd)
-    watch = native.offer_stack(post.log)
+    native.offer_stack(post.log)
     post.origin.adopt(post.variables, post.threads)
     gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
 
@@ -75,10 +75,9 @@ def _live(post: Post, start: int) -> None:
 
     seed = functools.partial(post.origin.seed_generators, (post.span.start, start), set())
     server = Server(post.span, functools.partial(post.factories.load, seed), open_board, status)
-    before = functools.partial(watch, post.step_timeout) if watch and post.step_timeout else None
     code = 1
     try:
-        server.serve(post.signals, post.worker, post.mailbox, post.home, before)
+        server.serve(post.signals, post.worker, post.mailbox, post.home)
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:

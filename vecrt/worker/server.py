@@ -57,15 +57,11 @@ class Server:
         self._call = ""
         self._probe = _WaitProbe() if len(span) > 1 and native.sleeps() is not None else None
 
-    def serve(
-        self, signals: Signals, worker: int, mailbox: Mailbox, home: int, before: Callable[[], Any] | None
-    ) -> None:
+    def serve(self, signals: Signals, worker: int, mailbox: Mailbox, home: int) -> None:
         """Answer orders until one says to leave."""
         take, answer, cells = signals.take, signals.answer, self._progress.cells
         while True:
             size = take(worker, home)
-            if before:
-                before()
             flags, parts = self.handle(mailbox.read(size) if size else b"")
             cells[JOURNAL] = 0
             answer(worker, flags | mailbox.write(parts) << SIZE_SHIFT if parts else flags)

@@ -26,9 +26,9 @@ def main(posts: Sequence[life.Post], requests: Descriptor, lifeline: Any) -> Non
     children: dict[Any, Descriptor] = {}
 
     def report_exits(*_: object) -> None:
-        for child in [child for child in children if child.exitcode is not None]:
-            if child in children:  # This handler may interrupt itself.
-                _answer(children.pop(child), child.exitcode)
+        for child in list(children):  # This handler may interrupt itself.
+            if child.exitcode is not None and (answers := children.pop(child, None)):
+                _answer(answers, child.exitcode)
 
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, report_exits)

@@ -1,101 +1,148 @@
 """From a network's outputs to an env's actions."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from vecrt.batching.layout import Layout
 from vecrt.batching.masks import read_masks
 
 Outputs = dict[str, np.ndarray]
 
 ILLEGAL = -1e8  # The score of an illegal action. It is finite, so that no NaN arises.
+LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+_MOST_CHOICES = 256  # An integer Box with a wider range is a rounded real number.
 
 
 def apply_masks(scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     return scores if masks is None else np.where(masks, scores, np.float32(ILLEGAL))
 
 
-class Categorical:
-    """Discrete and MultiDiscrete actions, counted from 0. The logits of the parts lie side by side."""
+class Part(NamedTuple):
+    """One leaf of the action space. Its value is `offset` + `scale` x its `columns` of a flat action."""
 
-    def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
-        self._space = space
-        self.sizes: list[int] = np.ravel(
-            space.n if isinstance(space, spaces.Discrete) else space.nvec
-        ).tolist()
-        self.width = sum(self.sizes)
-        self._single = isinstance(space, spaces.Discrete)
+    space: Any
+    columns: slice
+    offset: np.ndarray
+    scale: np.ndarray | None = None  # None for choices.
+    is_bounded: bool = True
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """As floats that the space's dtype can hold."""
+        low, high = (np.ravel(each).astype(np.float64) for each in (self.space.low, self.space.high))
+        return low, high if self.space.dtype.kind == "f" else np.minimum(high, 2.0**63 - 1024)
+
+    def value(self, actions: np.ndarray) -> np.ndarray:
+        values = actions[:, self.columns]
+        if self.scale is None:
+            values = values.astype(np.int64, copy=False) + self.offset
+        else:
+            values = np.clip(self.offset + self.scale * values, *self.bounds())
+            values = values if self.space.dtype.kind == "f" else values.round()
+        return values.reshape(len(values), *self.space.shape).astype(self.space.dtype, copy=False)
+
+
+def _choices(space: Any, name: str) -> tuple[Any, Any] | None:
+    """The number of values of each element and the first of them, or None for real numbers."""
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
+    if isinstance(space, spaces.MultiBinary):
+        return np.full(space.shape, 2), np.zeros(space.shape)
+    if not isinstance(space, spaces.Box):
+        raise TypeError(
+            "the learners take Discrete, MultiDiscrete, MultiBinary and Box actions, and Dicts and Tuples of "
+            f"those, but {name} is {space}"
+        )
+    counts = space.high.astype(np.float64) - space.low.astype(np.float64) + 1
+    return (counts, space.low) if space.dtype.kind != "f" and counts.max() <= _MOST_CHOICES else None
+
+
+class Actions:
+    """An action as a learner sees it: first its choices, counted from 0, and then its real numbers.
+
+    The choices' logits lie side by side. Where a real number has both bounds, -1 and 1 stand for them.
+
+    Attributes:
+        sizes: The number of values of each choice. `logits` is their sum.
+        reals: The number of real numbers.
+    """
+
+    def __init__(self, space: spaces.Space[Any]) -> None:
+        self.layout = Layout(space, "action")
+        found = [_choices(leaf.space, leaf.name) for leaf in self.layout.leaves]
+        self.sizes = [int(size) for own in found if own for size in np.ravel(own[0])]
+        self.logits, self.reals, choices = sum(self.sizes), 0, 0
+        self.parts: list[Part] = []
+        for leaf, own in zip(self.layout.leaves, found):
+            box: Any = leaf.space
+            width = math.prod(box.shape)
+            if own:
+                self.parts.append(Part(box, slice(choices, choices + width), np.ravel(own[1]).astype(int)))
+                choices += width
+                continue
+            low, high = np.ravel(box.low), np.ravel(box.high)
+            # Some envs spell "no bound" as the largest float, and Gymnasium's integer Boxes always do.
+            bounded = np.maximum(np.abs(low), np.abs(high), dtype=np.float64) < 1e30
+            bounded &= np.ravel(box.bounded_below & box.bounded_above)
+            low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+            start = len(self.sizes) + self.reals
+            columns = slice(start, start + width)
+            self.parts.append(Part(box, columns, (high + low) / 2, (high - low) / 2, bool(bounded.all())))
+            self.reals += width
+        self._is_one_number = isinstance(space, spaces.Discrete)
         self._edges = np.cumsum(self.sizes)[:-1]
 
     def choose(
         self, outputs: Outputs, masks: np.ndarray | None, rng: np.random.Generator | None
     ) -> np.ndarray:
         """Sample, or take the likeliest action if there is no `rng`."""
-        scores = apply_masks(outputs["logits"], masks)
-        if rng is not None:
-            scores = scores + rng.gumbel(size=scores.shape)
-        if self._single:
-            return scores.argmax(1)
-        return np.stack([part.argmax(1) for part in np.split(scores, self._edges, 1)], 1)
+        columns = []
+        if self.sizes:
+            scores = apply_masks(outputs["logits"], masks)
+            if rng is not None:
+                scores = scores + rng.gumbel(size=scores.shape)
+            if self._is_one_number:
+                return scores.argmax(1)
+            columns.append(np.stack([part.argmax(1) for part in np.split(scores, self._edges, 1)], 1))
+        if self.reals:
+            reals = outputs["means"]
+            if rng is not None:
+                reals = reals + np.exp(outputs["log_stds"]) * rng.standard_normal(reals.shape, np.float32)
+            columns.append(reals)
+        return np.hstack(columns, dtype=np.float32) if columns[1:] else columns[0]
 
     def log_probs(self, outputs: Outputs, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
+        actions = actions.reshape(len(actions), len(self.sizes) + self.reals)
         total = np.zeros(len(actions), np.float32)
-        parts = np.split(apply_masks(outputs["logits"], masks), self._edges, 1)
-        for logits, chosen in zip(parts, actions.reshape(len(actions), len(parts)).T):
+        parts = np.split(apply_masks(outputs["logits"], masks), self._edges, 1) if self.sizes else []
+        for logits, chosen in zip(parts, actions.T):
             shifted = logits - logits.max(1, keepdims=True)
-            total += shifted[np.arange(len(chosen)), chosen] - np.log(np.exp(shifted).sum(1))
+            total += shifted[np.arange(len(chosen)), chosen.astype(int)] - np.log(np.exp(shifted).sum(1))
+        if self.reals:
+            deviations = (actions[:, len(self.sizes) :] - outputs["means"]) * np.exp(-outputs["log_stds"])
+            total += (-0.5 * deviations**2 - outputs["log_stds"] - LOG_ROOT_TAU).sum(1)
         return total
 
-    def for_env(self, actions: np.ndarray) -> np.ndarray:
-        space: Any = self._space
-        return (actions.reshape(-1, *space.shape) + space.start).astype(space.dtype, copy=False)
+    def for_env(self, actions: np.ndarray) -> Any:
+        actions = actions.reshape(len(actions), len(self.sizes) + self.reals)
+        return self.layout.build([part.value(actions) for part in self.parts])
 
 
-class Gaussian:
-    """Box actions, flat. Where the Box has both bounds, -1 and 1 stand for them."""
-
-    def __init__(self, space: spaces.Box) -> None:
-        self._space = space
-        self.width = math.prod(space.shape)
-        # Some envs spell "no bound" as the largest float.
-        bounded = np.maximum(np.abs(space.low), np.abs(space.high), dtype=np.float64) < 1e30
-        low, high = np.where(bounded, space.low, -1.0), np.where(bounded, space.high, 1.0)
-        self._middle, self._half = (high + low) / 2, (high - low) / 2
-
-    def choose(
-        self, outputs: Outputs, masks: np.ndarray | None, rng: np.random.Generator | None
-    ) -> np.ndarray:
-        means = outputs["means"]
-        if rng is None:
-            return means
-        return means + np.exp(outputs["log_stds"]) * rng.standard_normal(means.shape, np.float32)
-
-    def log_probs(self, outputs: Outputs, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
-        deviations = (actions - outputs["means"]) * np.exp(-outputs["log_stds"])
-        return (-0.5 * deviations**2 - outputs["log_stds"] - 0.5 * math.log(2 * math.pi)).sum(1)
-
-    def for_env(self, actions: np.ndarray) -> np.ndarray:
-        space = self._space
-        scaled = self._middle + self._half * actions.reshape(-1, *space.shape)
-        return np.minimum(np.maximum(scaled, space.low), space.high).astype(space.dtype)
-
-
-def distribution_for(space: spaces.Space[Any]) -> Categorical | Gaussian:
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return Categorical(space)
-    if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
-        return Gaussian(space)
-    raise TypeError(f"the learners take Discrete, MultiDiscrete and float Box actions, got {space}")
+def squash(outputs: Outputs, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """SAC's actions, which are the tanh of a Gaussian's sample, and their log-probabilities."""
+    raw = outputs["means"] + np.exp(outputs["log_stds"]) * noise
+    log_slopes = 2 * (math.log(2) - raw - np.logaddexp(0, -2 * raw))
+    return np.tanh(raw), (-0.5 * noise**2 - outputs["log_stds"] - LOG_ROOT_TAU - log_slopes).sum(1)
 
 
 def first_masks(infos: dict[str, Any], key: str, space: spaces.Space[Any], n: int) -> np.ndarray:
     """Return the masks after a reset of all `n` envs."""
-    distribution = distribution_for(space)
-    if not isinstance(distribution, Categorical):
+    width = Actions(space).logits
+    if not width:
         raise ValueError(f"`mask_key` needs Discrete or MultiDiscrete actions, got {space}")
     if key not in infos:
         known = [name for name in infos if not str(name).startswith("_")]
         raise ValueError(f"`mask_key` is {key!r}, but the info from `reset` has the keys {known}")
-    return read_masks(infos, key, np.ones((n, distribution.width), np.bool_))
+    return read_masks(infos, key, np.ones((n, width), np.bool_))

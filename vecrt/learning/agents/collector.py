@@ -12,7 +12,11 @@ from vecrt.learning.agents.actions import first_masks
 
 
 class Collector:
-    """Resets `envs` with `seed`, and then takes up each rollout where the last one stopped."""
+    """Resets `envs` with `seed`, and then takes up each rollout where the last one stopped.
+
+    Attributes:
+        starts: True for each row whose present observation follows no step of its episode.
+    """
 
     def __init__(
         self, envs: VectorEnv[Any, Any, Any], seed: int | None = None, mask_key: str | None = None
@@ -29,6 +33,16 @@ class Collector:
         masks = None if mask_key is None else first_masks(infos, mask_key, envs.single_action_space, n)
         self._view = self._recorder.view(observations, infos, masks, np.ones(n, np.bool_))
         self._tally = Tally(np.ones(n, np.bool_))
+        self.starts = np.ones(n, np.bool_)
+
+    @property
+    def transient(self) -> tuple[Any, ...]:
+        """Where it stands, to be pickled beside a snapshot of the envs."""
+        return self._view, self._tally, self.starts
+
+    @transient.setter
+    def transient(self, values: tuple[Any, ...]) -> None:
+        self._view, self._tally, self.starts = values
 
     def collect(
         self,
@@ -44,7 +58,7 @@ class Collector:
             if self._mode is AutoresetMode.DISABLED and frame.final:
                 frame = frame._replace(view=self._reset_ended(frame.terminated | frame.truncated, frame.view))
             frames.append(frame)
-            self._view = frame.view
+            self._view, self.starts = frame.view, ~frame.valid | frame.terminated | frame.truncated
         return self._tally.count(self._recorder.rollout(first, frames))
 
     def _reset_ended(self, ended: np.ndarray, view: Any) -> Any:

@@ -55,18 +55,21 @@ class Normalizer:
     """Has the moments of each Box leaf that is not an image, by its position, and of the "returns"."""
 
     def __init__(self, layout: Layout, enabled: bool, ignore: Sequence[str] = ()) -> None:
-        self._layout = layout
+        self._layout, self._ignore = layout, ignore
         self._positions = [
             position
             for position, leaf in enumerate(layout.leaves)
             if enabled and isinstance(leaf.space, spaces.Box) and not is_image(leaf.space)
-            if not any(lies_under(leaf, path) for path in ignore)
+            if self.is_used(leaf)
         ]
         self.load({})
 
+    def is_used(self, leaf: Leaf) -> bool:
+        return not any(lies_under(leaf, path) for path in self._ignore)
+
     def load(self, moments: dict[str, Moments]) -> None:
         found = [(position, moments.get(str(position), Moments())) for position in self._positions]
-        self._scales = [(at, np.float32(each.mean), np.float32(1 / each.deviation)) for at, each in found]
+        self.scales = [(at, np.float32(each.mean), np.float32(1 / each.deviation)) for at, each in found]
         self.moments = moments
 
     def measure(self, batch: Any) -> dict[str, Moments]:
@@ -78,10 +81,10 @@ class Normalizer:
         self.load({**self.moments, **merged})
 
     def __call__(self, batch: Any) -> Any:
-        if not self._scales:
+        if not self.scales:
             return batch
         parts = self._layout.split(batch)
-        for position, mean, scale in self._scales:
+        for position, mean, scale in self.scales:
             scaled = ((parts[position] - mean) * scale).astype(np.float32, copy=False)
             parts[position] = np.minimum(np.maximum(scaled, -CLIP), CLIP)
         return self._layout.build(parts)

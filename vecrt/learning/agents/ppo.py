@@ -1,86 +1,109 @@
-"""Proximal policy optimization (Schulman et al., 2017)."""
+"""Proximal policy optimization (Schulman et al., 2017), with or without memory."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from vecrt.batching.concatenation import join, take
+from vecrt.batching.concatenation import take
 from vecrt.batching.rollouts import Rollout
+from vecrt.learning.agents import targets
+from vecrt.learning.agents.actions import Outputs
 from vecrt.learning.agents.agent import Agent, Experience
+from vecrt.learning.agents.collector import Collector
+from vecrt.learning.agents.memory import Memory
+from vecrt.learning.agents.minibatches import Batches, Minibatches, Samples
 from vecrt.learning.agents.normalization import CLIP, Moments
-from vecrt.learning.architecture import Losses, PPOTargets
+from vecrt.learning.architecture import Inputs, Losses, PPOTargets
 from vecrt.learning.parameters import PPOParameters
 
-
-class Samples(NamedTuple):
-    inputs: Any
-    targets: PPOTargets
+_PREDICT_ROWS = 2048  # Bounds the memory of one forward pass.
 
 
 class PPO(Agent):
     """`PPO(architecture, parameters, spaces)`, where `architecture` is a class or makes an instance."""
 
     _parameter_class = PPOParameters
-    _discounted: Any = 0.0  # Each env's discounted return so far.
+    _transient = "_discounted", "_exploring"
 
-    @property
-    def _settings(self) -> PPOParameters:
-        assert isinstance(self.parameters.algorithm, PPOParameters)
-        return self.parameters.algorithm
+    def _build(self, copy: str) -> None:
+        self._discounted: Any = 0.0  # Each env's discounted return so far.
+        self._batches: Batches | None = None
+        self._acting = self._exploring = None  # Two memories, so that `act` cannot disturb a rollout.
+        if self.network.network_parameters.memory:
+            initial = self.network.get_initial_state()
+            self._acting, self._exploring = Memory(initial), Memory(initial)
 
-    def _choose(self, observations: Any, masks: np.ndarray | None, explore: bool = True) -> np.ndarray:
-        outputs = self.network.predict(self._normalizer(observations))
-        return self._distribution.choose(outputs, masks, self._rng if explore else None)
+    def _act(self, inputs: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> np.ndarray:
+        memory = self._acting
+        outputs = memory.predict(self.network, inputs, starts)[1] if memory else self.network.predict(inputs)
+        return self._actions.choose(outputs, masks, rng)
+
+    def collect(self, collector: Collector) -> Experience:
+        self._trail: list[tuple[np.ndarray, ...]] = []  # Each step's starts, and its states before and after.
+        return super().collect(collector)
+
+    def _explore(self, inputs: Any, masks: Any, starts: np.ndarray) -> np.ndarray:
+        if self._exploring is None:
+            return super()._explore(inputs, masks, starts)
+        states, outputs = self._exploring.predict(self.network, inputs, starts)
+        self._trail.append((starts, states, outputs["states"]))
+        return self._actions.choose(outputs, masks, self._rng)
 
     def _prepare(self, rollout: Rollout, moments: dict[str, Moments]) -> Samples:
-        settings = self._settings
+        settings, valid = self._settings, rollout.valid
         if settings.normalize_rewards:
-            moments["returns"] = Moments.of(self._discounted_returns(rollout))
-            deviation = self._normalizer.moments.get("returns", Moments()).merge(moments["returns"]).deviation
+            returns, self._discounted = targets.discounted_returns(
+                rollout.rewards, rollout.terminated | rollout.truncated, settings.gamma, self._discounted
+            )
+            moments["returns"] = Moments.of(returns[valid])
+            deviation = self.normalizer.moments.get("returns", Moments()).merge(moments["returns"]).deviation
             rollout = dataclasses.replace(rollout, rewards=np.clip(rollout.rewards / deviation, -CLIP, CLIP))
-        inputs = self._normalizer(rollout.observations)
-        outputs = self._predict_all(inputs, int(rollout.next_rows.max()) + 1)
-        advantages = rollout.advantages(outputs["values"], settings.gamma, settings.gae_lambda)[rollout.valid]
-        rows = np.flatnonzero(rollout.valid)
+        observations, count = self.normalizer(rollout.observations), int(rollout.next_rows.max()) + 1
+        rows, states, lengths = np.flatnonzero(valid), None, None
+        if self._trail:
+            starts, before, after = map(np.stack, zip(*self._trail))
+            states = np.zeros((count, before.shape[2]), before.dtype)
+            states[rollout.next_rows[valid]] = after[valid]  # A final observation's value needs its past too.
+            states[rows] = before[valid]
+            rows, lengths = targets.sequences(valid, starts, settings.sequence_length)
+        outputs = self._predict_all(observations, states, count)
+        advantages = rollout.advantages(outputs["values"], settings.gamma, settings.gae_lambda).ravel()[rows]
         outputs = {name: values[rows] for name, values in outputs.items()}
-        actions = rollout.actions[rollout.valid]
+        actions = rollout.actions.reshape(valid.size, *rollout.actions.shape[2:])[rows]
         masks = None if rollout.masks is None else rollout.masks[rows]
-        targets = PPOTargets(
+        found = PPOTargets(
             actions,
-            self._distribution.log_probs(outputs, masks, actions).astype(np.float32),
+            self._actions.log_probs(outputs, masks, actions),
             advantages.astype(np.float32),
             (advantages + outputs["values"]).astype(np.float32),
             masks,
         )
-        return Samples(take(self._layout, inputs, rows), targets)
+        if states is not None and lengths is not None:
+            states = states[rows[lengths.cumsum() - lengths]]
+        return Samples(take(self._layout, observations, rows), found, states, lengths)
 
-    def _discounted_returns(self, rollout: Rollout) -> np.ndarray:
-        returns = rollout.rewards.copy()
-        kept = self._settings.gamma * ~(rollout.terminated | rollout.truncated)
-        for row, carried in zip(returns, kept):
-            row += self._discounted
-            self._discounted = row * carried
-        return returns[rollout.valid]
+    def _predict_all(self, observations: Any, states: np.ndarray | None, rows: int) -> Outputs:
+        outputs = []
+        for chunk in np.array_split(np.arange(rows), -(-rows // _PREDICT_ROWS)):
+            inputs = take(self._layout, observations, chunk)
+            outputs.append(self.network.predict(inputs if states is None else Inputs(inputs, states[chunk])))
+        return {name: np.concatenate([part[name] for part in outputs]) for name in outputs[0]}
+
+    def minibatches(self, experiences: Sequence[Experience]) -> Minibatches:
+        return Minibatches(self._layout, [experience.samples for experience in experiences], self._rng)
+
+    def learn(self, experiences: Sequence[Experience], batches: Batches | None = None) -> dict[str, float]:
+        """`batches` stands in for the experiences' samples, where those are in other processes."""
+        self._batches = batches
+        return super().learn(experiences)
 
     def _update(self, experiences: Sequence[Experience]) -> list[Losses]:
-        inputs, targets = zip(*[experience.samples for experience in experiences])
-        columns = [None if parts[0] is None else np.concatenate(parts) for parts in zip(*targets)]
-        samples = Samples(join(self._layout, inputs), PPOTargets._make(columns))
-        advantages = Moments.of(samples.targets.advantages)
-        batches = self._minibatches(samples, advantages, self._batches_per_epoch(advantages))
-        return [self.network.train_on_batch(*batch) for batch in batches]
-
-    def _batches_per_epoch(self, advantages: Moments) -> int:
+        batches = self._batches or self.minibatches(experiences)
+        rows = batches.advantages.rows
         # Of even size: a small remainder would get a whole step for a noisy gradient.
-        return int(min(advantages.rows, max(1, round(advantages.rows / self.network.batch_size))))
-
-    def _minibatches(self, samples: Samples, advantages: Moments, count: int) -> Iterator[Samples]:
-        """Yield `count` batches per epoch. `advantages` has the moments of the whole update's."""
-        scaled = (samples.targets.advantages - advantages.mean) / advantages.deviation
-        targets = samples.targets._replace(advantages=scaled.astype(np.float32))
-        for _ in range(self._settings.epochs if count else 0):
-            for rows in np.array_split(self._rng.permutation(len(scaled)), count):
-                chosen = PPOTargets._make([None if column is None else column[rows] for column in targets])
-                yield Samples(take(self._layout, samples.inputs, rows), chosen)
+        count = int(min(rows, max(1, round(rows / self.network.batch_size))))
+        batches.shuffle(batches.advantages, count)
+        steps = [batches.train(self.network) for _ in range(self._settings.epochs * count)]
+        return [losses for losses in steps if losses is not None]

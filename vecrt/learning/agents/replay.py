@@ -8,6 +8,7 @@ import numpy as np
 from vecrt.batching.concatenation import join, take
 from vecrt.batching.layout import Layout
 from vecrt.batching.rollouts import Rollout
+from vecrt.learning.agents.targets import multi_step
 
 _CHUNKS = 16  # A full buffer drops its oldest chunk, which is at most this fraction of it.
 
@@ -28,14 +29,9 @@ class Transitions(NamedTuple):
         """Sum up to `return_steps` rewards: fewer at the end of an episode, of a rollout or of an env."""
         valid = rollout.valid
         goes_on = ~(rollout.terminated | rollout.truncated)[:-1] & valid[1:]
-        one_step = rollout.next_rows, rollout.rewards, gamma * ~rollout.terminated
-        next_rows, rewards, discounts = one_step
-        for _ in range(return_steps - 1):
-            longer = next_rows[1:], rollout.rewards[:-1] + gamma * rewards[1:], gamma * discounts[1:]
-            next_rows, rewards, discounts = (
-                np.vstack([np.where(goes_on, long, short[:-1]), short[-1:]])
-                for long, short in zip(longer, one_step)
-            )
+        next_rows, rewards, discounts = multi_step(
+            rollout.next_rows, rollout.rewards, gamma * ~rollout.terminated, goes_on, return_steps
+        )
         columns = next_rows[valid], rollout.actions[valid], rewards[valid], discounts[valid]
         return cls(rollout.observations, rollout.masks, np.flatnonzero(valid), *columns)
 

@@ -12,16 +12,15 @@ from torch import nn
 
 from vecrt.batching.concatenation import stack
 from vecrt.batching.layout import Layout
-from vecrt.learning.agents.actions import Categorical, distribution_for
+from vecrt.learning.agents.actions import Actions
 from vecrt.learning.agents.normalization import is_image
-from vecrt.learning.architecture import Architecture, Losses
-from vecrt.learning.networks import losses
+from vecrt.learning.architecture import Architecture, Inputs, Losses
 from vecrt.learning.networks.encoders import Joined
+from vecrt.learning.networks.losses import loss_for
 from vecrt.learning.networks.model import Model
 from vecrt.learning.networks.tensors import as_tensor, to_tensors
-from vecrt.learning.parameters import DQNParameters
 
-_SMALL = 100_000  # Parameters.
+_SMALL = 128 * 100_000  # Rows in a batch, times parameters.
 
 
 class TorchArchitecture(Architecture):
@@ -63,9 +62,9 @@ class TorchArchitecture(Architecture):
         )
 
     @contextlib.contextmanager
-    def _in_charge(self) -> Iterator[None]:
+    def process_settings(self) -> Iterator[None]:
         threads = torch.get_num_threads()
-        if not self._is_heavy() and len(self._flat) < _SMALL:
+        if not self._is_heavy() and self.batch_size * len(self._flat) < _SMALL:
             torch.set_num_threads(1)  # Others would gain nothing, and spin on the workers' cores.
         try:
             yield
@@ -81,17 +80,15 @@ class TorchArchitecture(Architecture):
         return torch.device(name)
 
     def _build_model(self) -> Model:
-        distribution = distribution_for(self.spaces.action)
-        self._sizes = distribution.sizes if isinstance(distribution, Categorical) else []
+        actions, heads = Actions(self.spaces.action), self.ap.algorithm.heads
+        self._sizes, head = actions.sizes, heads.get(self.network_wrapper_name, heads["main"])
         if self.network_parameters.node_actions and not isinstance(self.spaces.action, spaces.Discrete):
             raise ValueError(f"`node_actions` needs Discrete actions, got {self.spaces.action}")
-        self._is_dqn = isinstance(self.ap.algorithm, DQNParameters)
-        scores = "q_values" if self._is_dqn else "logits" if self._sizes else "means"
         encoder = self.build_encoder()
         space = copy.deepcopy(self.spaces.observation)  # Sampling must not move the user's generator.
         example = stack(self._layout, [space.sample(), space.sample()], packed=True)
         example = to_tensors(self._layout, example, torch.device("cpu"))
-        return Model(encoder, example, scores, distribution.width, self.network_parameters)
+        return Model(encoder, example, head, actions, self.network_parameters)
 
     def _views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         parts = flat.split([tensor.numel() for tensor in self._trained])
@@ -100,7 +97,24 @@ class TorchArchitecture(Architecture):
     def _forward(self, inputs: Any, training: bool) -> dict[str, torch.Tensor]:
         if self.model.training != training:
             self.model.train(training)
-        return self.model(to_tensors(self._layout, inputs, self.device))
+        if not isinstance(inputs, Inputs):
+            return self.model(to_tensors(self._layout, inputs, self.device))
+        states, actions = map(self._as_tensor, (inputs.states, inputs.actions))
+        observations = to_tensors(self._layout, inputs.observations, self.device)
+        return self.model(observations, states, inputs.lengths, actions)
+
+    def _as_tensor(self, array: Any) -> Any:
+        return array if array is None or torch.is_tensor(array) else as_tensor(array, self.device)
+
+    def get_initial_state(self) -> np.ndarray:
+        if self.model.memory is None:
+            return super().get_initial_state()
+        return np.zeros(self.model.memory.width, np.float32)
+
+    def get_action_gradients(self, inputs: Inputs) -> np.ndarray:
+        actions = self._as_tensor(inputs.actions).requires_grad_()
+        values = self._forward(inputs._replace(actions=actions), training=False)["q_values"]
+        return torch.autograd.grad(values.amin(1).sum(), actions)[0].numpy(force=True)
 
     def predict(self, inputs: Any) -> dict[str, np.ndarray]:
         with torch.inference_mode():
@@ -114,11 +128,8 @@ class TorchArchitecture(Architecture):
 
     def accumulate_gradients(self, inputs: Any, targets: Any) -> Losses:
         outputs = self._forward(inputs, training=True)
-        targets = targets._make([None if part is None else as_tensor(part, self.device) for part in targets])
-        if self._is_dqn:
-            total, parts, extras = losses.dqn_loss(outputs, targets)
-        else:
-            total, parts, extras = losses.ppo_loss(outputs, targets, self._sizes, self.variables)
+        targets = targets._make(map(self._as_tensor, targets))
+        total, parts, extras = loss_for(targets)(outputs, targets, self._sizes, self.variables)
         gradients = torch.autograd.grad(total, self._trained, materialize_grads=True)
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
         norm, limit = torch.linalg.vector_norm(flat).item(), self.network_parameters.max_grad_norm

@@ -26,7 +26,7 @@ class Flat(nn.Module):
         self.size = math.prod(space.shape or ())
 
     def forward(self, values: Tensor) -> Tensor:
-        return values.reshape(len(values), self.size).float()
+        return values.reshape(values.shape[0], self.size).float()
 
 
 class Embedded(nn.Module):
@@ -44,7 +44,7 @@ class Embedded(nn.Module):
         self.size = _EMBEDDING * len(counts)
 
     def forward(self, values: Tensor) -> Tensor:
-        return self.table(values.reshape(len(values), len(self.shifts)).long() + self.shifts).flatten(1)
+        return self.table(values.reshape(values.shape[0], len(self.shifts)).long() + self.shifts).flatten(1)
 
 
 class Convolved(nn.Module):
@@ -80,7 +80,7 @@ class Convolved(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(
-            images.permute(self._order).reshape(len(images), *self._shape).float() * self._scale
+            images.permute(self._order).reshape(images.shape[0], *self._shape).float() * self._scale
         )
 
 
@@ -146,9 +146,8 @@ class Joined(nn.Module):
                 graphs.append(encoded[1])
                 encoded = encoded[0]
             features.append(encoded)
-        return features[0] if len(features) == 1 else torch.cat(features, 1), graphs[0] if len(
-            graphs
-        ) == 1 else None
+        joined = features[0] if len(features) == 1 else torch.cat(features, 1)
+        return joined, graphs[0] if len(graphs) == 1 else None
 
 
 def _encoder_for(leaf: Leaf, graph_layers: int) -> Any:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vecrt.learning.agents.actions import ILLEGAL
-from vecrt.learning.parameters import NetworkParameters
+from vecrt.learning.agents.actions import ILLEGAL, Actions
+from vecrt.learning.networks.memory import Recurrent
+from vecrt.learning.parameters import Head, NetworkParameters
 
 
 class Perceptron(nn.Module):
@@ -33,45 +34,69 @@ class Perceptron(nn.Module):
 
 
 class Model(nn.Module):
-    """Returns `Architecture.predict`'s outputs. `scores` is the name of the one that has `width` columns."""
+    """Returns `Architecture.predict`'s outputs for a `head`, given the size of an action."""
 
     def __init__(
-        self, encoder: nn.Module, example: Any, scores: str, width: int, settings: NetworkParameters
-    ):
+        self, encoder: nn.Module, example: Any, head: Head, actions: Actions, settings: NetworkParameters
+    ) -> None:
         super().__init__()
         self.encoder = encoder
-        self._name, self._width, self._per_node = scores, width, settings.node_actions
+        self._head, self._logits, self._reals = head, actions.logits, actions.reals
+        self._per_node = settings.node_actions
         with torch.no_grad():
             features, graph = self.eval()._encode(example)
-        size, gain = features.shape[1], 1.0 if scores == "q_values" else 0.01
         if self._per_node and graph is None:
             raise ValueError("`node_actions` needs an observation with exactly one Graph that is not ignored")
+        size = features.shape[1]
+        self.memory = Recurrent(settings.memory, size, settings.memory_size) if settings.memory else None
+        size += settings.memory_size if settings.memory else 0
+        if head == "critic":
+            self.critics = nn.ModuleList(Perceptron(size + self._reals, 1, 1.0, settings) for _ in range(2))
+            return
+        width = self._logits + self._reals * (2 if head == "actor" else 1)
         inputs, outputs = (size + graph[0].shape[1], 1) if self._per_node else (size, width)
-        self.scores = Perceptron(inputs, outputs, gain, settings)
-        self.values = None if scores == "q_values" else Perceptron(size, 1, 1.0, settings)
-        self.log_stds = nn.Parameter(torch.zeros(width)) if scores == "means" else None
+        self.scores = Perceptron(inputs, outputs, 1.0 if head == "q_values" else 0.01, settings)
+        self.values = Perceptron(size, 1, 1.0, settings) if head == "policy" else None
+        self.log_stds = nn.Parameter(torch.zeros(self._reals)) if head == "policy" and self._reals else None
 
     def _encode(self, inputs: Any) -> tuple[Tensor, Any]:
         encoded = self.encoder(inputs)
         return encoded if isinstance(encoded, tuple) else (encoded, None)
 
-    def forward(self, inputs: Any) -> dict[str, Tensor]:
+    def forward(
+        self, inputs: Any, states: Any = None, lengths: Any = None, actions: Any = None
+    ) -> dict[str, Tensor]:
+        """The arguments are the fields of `Inputs`."""
         features, graph = self._encode(inputs)
+        outputs = {}
+        if self.memory is not None:
+            if lengths is None:
+                recalled, outputs["states"] = self.memory.step(features, states)
+            else:
+                recalled = self.memory(features, states, lengths)
+            features = torch.cat([features, recalled], 1)
+        if self._head == "critic":
+            features = torch.cat([features, actions], 1)
+            return {"q_values": torch.cat([critic.forward(features) for critic in self.critics], 1)}
         scores = self._score_nodes(features, *graph) if self._per_node else self.scores.forward(features)
-        outputs = {self._name: scores}
-        if self.values is not None:
-            outputs["values"] = self.values.forward(features).squeeze(1)
+        if self._head == "actor":
+            return {"means": scores[:, : self._reals], "log_stds": scores[:, self._reals :].clamp(-20, 2)}
+        if self.values is None:
+            return {"q_values": scores}
+        if self._logits:
+            outputs["logits"] = scores[:, : self._logits] if self._reals else scores
         if self.log_stds is not None:
-            outputs["log_stds"] = self.log_stds.expand_as(scores)
-        return outputs
+            outputs["means"] = scores[:, self._logits :] if self._logits else scores
+            outputs["log_stds"] = self.log_stds.expand_as(outputs["means"])
+        return outputs | {"values": self.values.forward(features).squeeze(1)}
 
     def _score_nodes(self, features: Tensor, nodes: Tensor, offsets: Tensor) -> Tensor:
         """Column k is the score of each graph's node k, and illegal where there is none."""
         counts = offsets.diff()
-        if counts.max() > self._width:
+        if counts.max() > self._logits:
             raise ValueError(
-                f"a graph has {int(counts.max())} nodes, but there are only {self._width} actions"
+                f"a graph has {int(counts.max())} nodes, but there are only {self._logits} actions"
             )
         scores = self.scores.forward(torch.cat([nodes, features.repeat_interleave(counts, 0)], 1))
-        present = torch.arange(self._width, device=counts.device) < counts[:, None]
+        present = torch.arange(self._logits, device=counts.device) < counts[:, None]
         return scores.new_full(present.shape, ILLEGAL).masked_scatter(present, scores)

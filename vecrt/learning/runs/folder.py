@@ -5,20 +5,48 @@ import dataclasses
 import hashlib
 import json
 import os
+import pickle
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
+import cloudpickle
 import filelock
 import numpy as np
 import safetensors.numpy
 
+from vecrt.learning.agents.agent import State
 from vecrt.learning.runs.settings import Settings, validated
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CHECKPOINT, BEST = "checkpoint.safetensors", "best.safetensors"
+_SETTINGS, _EXACT, _LOCK, _DIGEST = "run.json", "exact-resume.zip", ".lock", "sha256"
 
-State = dict[str, dict[str, np.ndarray]]  # Arrays by section and name.
 
-_SETTINGS, _CHECKPOINT, _LOCK, _DIGEST = "run.json", "checkpoint.safetensors", ".lock", "sha256"
+class FolderTaken(FileExistsError):
+    pass
+
+
+def is_finite(state: State) -> bool:
+    return all(np.isfinite(array).all() for arrays in state.values() for array in arrays.values())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class RunFolder:
@@ -27,49 +55,78 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
 
+    @property
+    def has_run(self) -> bool:
+        return (self.path / _SETTINGS).exists()
+
     @contextlib.contextmanager
-    def claimed(self, new: bool) -> Iterator[None]:
-        """Keep other trainers out. A `new` run needs a folder that is empty or not there."""
+    def claimed(self, resume: bool) -> Iterator[bool]:
+        """Keep other trainers out, and yield whether there is a run. A new one needs an empty folder or none."""
         if self.path.is_file():
             raise FileExistsError(f"{self.path} is a file: choose a folder for the run")
-        if new:
-            self._check_empty()
+        self._check(resume)
         made = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise FileExistsError(f"another process is training in {self.path}") from None
+            raise FolderTaken(f"another process is training in {self.path}") from None
         try:
-            if new:
-                self._check_empty()  # Another trainer may have come and gone.
-            yield
+            self._check(resume)  # Another trainer may have come and gone.
+            yield self.has_run
         finally:
-            if made and not self._contents():
-                (self.path / _LOCK).unlink(missing_ok=True)
-                self.path.rmdir()
-            lock.release()
+            is_unused = made and not self._contents()
+            lock.release()  # First, since Windows cannot remove a file that is open.
+            with contextlib.suppress(OSError):
+                if is_unused:
+                    (self.path / _LOCK).unlink(missing_ok=True)
+                    self.path.rmdir()
 
     def _contents(self) -> list[str]:
         """Without hidden files: the lock, and what a kill in mid-save leaves."""
         return [path.name for path in self.path.glob("[!.]*")]
 
-    def _check_empty(self) -> None:
-        if _SETTINGS in self._contents():
-            raise FileExistsError(
-                f"{self.path} already holds a run: go on with --resume, or choose another --out"
-            )
-        if self._contents():
-            raise FileExistsError(f"{self.path} is not empty: choose another --out")
+    def _check(self, resume: bool) -> None:
+        contents = self._contents()
+        if _SETTINGS in contents:
+            if not resume:
+                raise FolderTaken(
+                    f"{self.path} already holds a run: go on with --resume, or choose another --out"
+                )
+        # A trainer that was killed as it began leaves only its untrained checkpoint.
+        elif contents and not (contents == [CHECKPOINT] and self._is_untrained()):
+            raise FileExistsError(f"{self.path} is not empty, and has no {_SETTINGS}: choose another --out")
+
+    def _is_untrained(self) -> bool:
+        with contextlib.suppress(ValueError):
+            return "metrics" not in self.read_checkpoint()
+        return False
 
     def write(self, name: str, data: bytes) -> None:
-        partial = self.path / f".{name}.partial"
-        with partial.open("wb") as file:
+        with replacing(self.path / name) as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+
+    def write_exact(self, values: tuple[Any, ...]) -> None:
+        """A zip file has a checksum, and takes a large replay buffer with no second copy in memory."""
+        with replacing(self.path / _EXACT) as file, zipfile.ZipFile(file, "w") as archive:
+            with archive.open("state.pickle", "w", force_zip64=True) as member:
+                cloudpickle.dump(values, member, protocol=4)
+
+    def read_exact(self) -> tuple[Any, ...] | None:
+        path = self.path / _EXACT
+        if not path.exists():
+            return None
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise ValueError("its checksum does not match")
+                with archive.open("state.pickle") as member:
+                    return pickle.load(member)
+        except Exception as error:
+            raise ValueError(
+                f"{path} cannot be read ({error}): go on with --resume, which does not need it"
+            ) from None
 
     def write_settings(self, settings: Settings) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
@@ -95,18 +152,22 @@ class RunFolder:
             f"{path} has format version {version}, and this vecrt reads {FORMAT_VERSION}: upgrade vecrt"
         )
 
-    def write_checkpoint(self, state: State) -> None:
+    def write_checkpoint(self, state: State, file: str = CHECKPOINT) -> None:
         arrays = {
             f"{section}/{name}": np.asarray(array, order="C")
             for section, named in state.items()
             for name, array in named.items()
         }
-        self.write(_CHECKPOINT, safetensors.numpy.save({**arrays, _DIGEST: _digest(arrays)}))
+        self.write(file, safetensors.numpy.save({**arrays, _DIGEST: _digest(arrays)}))
 
-    def read_checkpoint(self) -> State:
-        path = self.path / _CHECKPOINT
+    def read_checkpoint(self, file: str = CHECKPOINT) -> State:
+        path = self.path / file
         if not path.is_file():
-            raise FileNotFoundError(f"the run in {self.path} is damaged: it has no {_CHECKPOINT}")
+            if file == BEST:
+                raise FileNotFoundError(
+                    f"the run in {self.path} has no best checkpoint: train with --eval-every"
+                )
+            raise FileNotFoundError(f"the run in {self.path} is damaged: it has no {file}")
         try:
             arrays = safetensors.numpy.load(path.read_bytes())
         except safetensors.SafetensorError as error:

@@ -1,89 +1,117 @@
 """The history of a run: kept in its checkpoint, and shown as CSV, for TensorBoard and as a curve."""
 
 import csv
+import functools
 import io
 import math
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
 from time import monotonic
 
 import numpy as np
 from matplotlib.figure import Figure
-from tensorboardX import SummaryWriter
 
-from vecrt.learning.agents.agent import Experience
+from vecrt.learning.agents.agent import State
 from vecrt.learning.runs.folder import RunFolder
+from vecrt.learning.runs.settings import Settings
+from vecrt.learning.runs.tensorboard import EventLog
+from vecrt.learning.runs.trainers import Update
 
 _COLUMNS = ["steps", "seconds", "steps_per_second", "episodes", "mean_return", "mean_length"]
 _MOST_ROWS = 1000  # For each stretch of training; updates share a row when there are more.
 _WINDOW = 100
 
 
-class Metrics:
-    """Counts steps and episodes. Returns and lengths are means over the last 100 episodes."""
+def steps_done(state: State) -> int:
+    return int(state["metrics"]["steps"].max(initial=0)) if "metrics" in state else 0
 
-    def __init__(self, folder: RunFolder, total: int, saved: dict[str, np.ndarray]) -> None:
-        self._folder = folder
-        self._interval = total / _MOST_ROWS
-        self.rows = [dict(zip(saved, row)) for row in zip(*[column.tolist() for column in saved.values()])]
-        self._last = self.rows[-1] if self.rows else dict.fromkeys(_COLUMNS, 0.0)
+
+class Metrics:
+    """Counts steps and episodes. A figure of episodes is the mean over the last 100."""
+
+    def __init__(self, folder: RunFolder, settings: Settings, state: State) -> None:
+        self._folder, self._title = folder, f"{settings.env or 'custom env'}, {settings.algo.upper()}"
+        self._interval = settings.steps / _MOST_ROWS
+        saved = state.get("metrics", {})
+        self._rows = [dict(zip(saved, row)) for row in zip(*[column.tolist() for column in saved.values()])]
+        self._last = self._rows[-1] if self._rows else dict.fromkeys(_COLUMNS, 0.0)
         self.steps, self._episodes = int(self._last["steps"]), int(self._last["episodes"])
         self._began = monotonic() - self._last["seconds"]
-        self._returns: deque[float] = deque(maxlen=_WINDOW)
-        self._lengths: deque[float] = deque(maxlen=_WINDOW)
+        self._windows: dict[str, deque[float]] = defaultdict(functools.partial(deque, maxlen=_WINDOW))
+        for name in _COLUMNS[-2:]:  # Version 1 kept only the means.
+            self._windows[name].extend([self._last[name]] * min(self._episodes, _WINDOW))
+        for name, values in state.get("windows", {}).items():
+            self._windows[name] = deque(values.tolist(), _WINDOW)
         self._losses: dict[str, float] = {}
-        # TensorBoard then hides what a killed trainer logged after its last checkpoint.
-        self._board = SummaryWriter(str(folder.path.absolute() / "tensorboard"), purge_step=self.steps + 1)
+        self._logged: dict[str, float] = {}  # Since the last row.
+        shown = {name: getattr(settings, name) for name in ("env", "algo", "steps", "seed", "num_envs")}
+        self._events = EventLog(
+            folder.path.absolute() / "tensorboard", shown | settings.hyperparameters, self.steps
+        )
 
-    @property
-    def latest(self) -> dict[str, float]:
-        return self._last
-
-    def add(self, experiences: Sequence[Experience], losses: dict[str, float]) -> None:
-        for experience in experiences:
+    def add(self, update: Update) -> None:
+        for experience in update.experiences:
             self.steps += experience.transitions
             self._episodes += len(experience.episode_returns)
-            self._returns.extend(experience.episode_returns.tolist())
-            self._lengths.extend(experience.episode_lengths.tolist())
-        self._losses = {f"train/{name}": value for name, value in losses.items()}
-        if self.steps - self._last["steps"] >= self._interval:
-            self._add_row()
+            self._windows["mean_return"].extend(experience.episode_returns.tolist())
+            self._windows["mean_length"].extend(experience.episode_lengths.tolist())
+        for reports in update.reports:
+            for name, values in reports.items():
+                self._windows[name].extend(values)
+        self._losses = {f"train/{name}": value for name, value in update.losses.items()}
 
-    def _add_row(self) -> None:
+    def log(self, name: str, value: float) -> None:
+        if not isinstance(name, str) or not name or name in _COLUMNS:
+            raise ValueError(f"a metric needs a name that is none of {_COLUMNS}, got {name!r}")
+        self._logged[name] = float(value)
+
+    def latest(self) -> dict[str, float]:
         seconds = monotonic() - self._began
-        rate = (self.steps - self._last["steps"]) / (seconds - self._last["seconds"])
-        means = [sum(each) / len(each) if each else math.nan for each in (self._returns, self._lengths)]
-        self._last = dict(zip(_COLUMNS, [self.steps, seconds, rate, self._episodes, *means])) | self._losses
-        self.rows.append(self._last)
-        for name, value in self._last.items():
-            if name != "steps" and not math.isnan(value):
-                self._board.add_scalar(name, value, self.steps)
+        steps, gap = self.steps - self._last["steps"], seconds - self._last["seconds"]
+        rate = steps / gap if steps and gap > 0 else self._last["steps_per_second"]
+        means = {name: sum(each) / len(each) if each else math.nan for name, each in self._windows.items()}
+        counts = dict(zip(_COLUMNS, [self.steps, seconds, rate, self._episodes]))
+        return counts | means | self._losses | self._logged
 
-    def columns(self) -> dict[str, np.ndarray]:
-        """The history up to now."""
-        if self.steps > self._last["steps"]:
-            self._add_row()
-        names = _COLUMNS + sorted({name for row in self.rows for name in row} - set(_COLUMNS))
-        return {name: np.array([row.get(name, math.nan) for row in self.rows], np.float64) for name in names}
+    def end_update(self, is_last: bool = False) -> None:
+        """Add a row to the history, if one is due."""
+        gap = self.steps - self._last["steps"]
+        if gap and (is_last or self._logged or gap >= self._interval):
+            self._last = self.latest()
+            self._rows.append(self._last)
+            self._events.add(self._last)
+        elif self._logged and self._rows:  # After a save in the same update.
+            self._last |= self._logged
+            self._events.add({"steps": self.steps, **self._logged})
+        self._logged = {}
 
-    def publish(self, title: str) -> None:
-        columns = self.columns()
+    def get_state(self) -> State:
+        self.end_update(is_last=True)
+        windows = {name: np.array(values, np.float64) for name, values in self._windows.items()}
+        return {"metrics": self._columns(), "windows": windows}
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        names = _COLUMNS + sorted({name for row in self._rows for name in row} - set(_COLUMNS))
+        return {name: np.array([row.get(name, math.nan) for row in self._rows], np.float64) for name in names}
+
+    def publish(self) -> None:
+        self._events.flush()
+        columns = self._columns()
         text = io.StringIO()
         writer = csv.writer(text)
-        writer.writerow(columns)
+        # A spreadsheet would take such a name for a formula.
+        writer.writerow([f"'{name}" if name[0] in "=+-@\t\r" else name for name in columns])
         for row in zip(*columns.values()):
             writer.writerow(["" if math.isnan(value) else f"{value:.12g}" for value in row])
         self._folder.write("metrics.csv", text.getvalue().encode())
-        self._board.flush()
         figure = Figure(figsize=(7, 4))
         axes = figure.subplots()
-        axes.plot(columns["steps"], columns["mean_return"])
+        axes.plot(columns["steps"], columns.get("env_return", columns["mean_return"]))
         axes.set(xlabel="env steps", ylabel=f"return, mean of {_WINDOW} episodes")
-        axes.set_title(title, parse_math=False)
+        axes.set_title(self._title, parse_math=False)
         axes.grid(alpha=0.3)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=100)
         self._folder.write("curve.png", image.getvalue())
 
     def close(self) -> None:
-        self._board.close()
+        self._events.close()

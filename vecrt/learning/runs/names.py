@@ -53,7 +53,7 @@ def load_wrapper(text: str) -> Wrapper:
         return functools.partial(
             wrapper, **{item.arg or "": ast.literal_eval(item.value) for item in call.keywords}
         )
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         raise ValueError(
             f"the wrapper {text!r} must have the form {name}(key=value), with literals"
         ) from None

@@ -12,14 +12,32 @@ import pydantic
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.agents.dqn import DQN
 from vecrt.learning.agents.ppo import PPO
+from vecrt.learning.agents.sac import SAC
 from vecrt.learning.architecture import Architecture, ArchitectureFactory, SpacesDefinition
-from vecrt.learning.parameters import AgentParameters, DQNParameters, NetworkParameters, PPOParameters
+from vecrt.learning.parameters import (
+    AgentParameters,
+    DQNParameters,
+    NetworkParameters,
+    PPOParameters,
+    SACParameters,
+)
 from vecrt.learning.runs import names
 from vecrt.supervisor.options import check_count
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory
 
 _T = TypeVar("_T")
+
+ALGORITHMS: dict[str, tuple[type[Agent], Any]] = {
+    "ppo": (PPO, PPOParameters),
+    "dqn": (DQN, DQNParameters),
+    "sac": (SAC, SACParameters),
+}
+
+
+def hyperparameter_names(algo: str) -> list[str]:
+    kinds = ALGORITHMS[algo][1], NetworkParameters
+    return sorted(each.name for kind in kinds for each in dataclasses.fields(kind))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,33 +48,37 @@ class Settings:
     env_kwargs: dict[str, str | None] = field(default_factory=dict)
     wrappers: list[str | None] = field(default_factory=list)
     architecture: str | None = "vecrt.learning:TorchArchitecture"
-    algo: Literal["ppo", "dqn"] = "ppo"
+    algo: Literal["ppo", "dqn", "sac"] = "ppo"
     steps: int = 100_000
     seed: int = 0
     num_envs: int = 8
     mask_key: str | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
+    eval_every: int | None = None
+    eval_episodes: int = 16
+    log_info: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        for name, least in (("steps", 1), ("seed", 0), ("num_envs", 1)):
+        for name, least in (("steps", 1), ("seed", 0), ("num_envs", 1), ("eval_episodes", 1)):
             check_count(name, getattr(self, name), least, optional=False)
+        check_count("eval_every", self.eval_every, 1)
         for key, text in self.env_kwargs.items():
             try:
                 ast.literal_eval(text or "None")
-            except (ValueError, SyntaxError):
+            except (ValueError, SyntaxError, TypeError):
                 raise ValueError(
                     f"env_kwargs[{key!r}] must be the text of a Python literal, such as {repr(text)!r:.60}"
                 ) from None
 
     def parameters(self) -> AgentParameters:
-        given = dict(self.hyperparameters)
+        kinds = ALGORITHMS[self.algo][1], NetworkParameters
+        given = kinds[0].network_defaults | self.hyperparameters
         if isinstance(given.get("ignore"), str | int):
             given["ignore"] = str(given["ignore"]).split(",")
         if isinstance(given.get("hidden_sizes"), int):
             given["hidden_sizes"] = [given["hidden_sizes"]]
-        kinds: tuple[Any, ...] = PPOParameters if self.algo == "ppo" else DQNParameters, NetworkParameters
         fields = [[each.name for each in dataclasses.fields(kind)] for kind in kinds]
-        known = sorted(fields[0] + fields[1])
+        known = hyperparameter_names(self.algo)
         for name in given.keys() - known:
             close = difflib.get_close_matches(name, known, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(known)}"
@@ -146,5 +168,5 @@ def make_agent(
     spaces: SpacesDefinition,
     copy: str = "online",
 ) -> Agent:
-    kind = DQN if isinstance(parameters.algorithm, DQNParameters) else PPO
+    kind = next(agent for agent, own in ALGORITHMS.values() if isinstance(parameters.algorithm, own))
     return kind(architecture, parameters, spaces, copy)

@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from vecrt.learning.agents.agent import Agent, Experience
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.parameters import AgentParameters
+from vecrt.learning.runs.infos import InfoLog, Reports
 from vecrt.learning.runs.settings import make_agent
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 
-Update = tuple[Sequence[Experience], dict[str, float]]
+
+class Update(NamedTuple):
+    experiences: Sequence[Experience]
+    losses: dict[str, float]
+    reports: Sequence[Reports]
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,14 @@ class Job:
     num_envs: int
     vector_kwargs: dict[str, Any]
     first_step: int
+    log_info: Sequence[str] = ()
 
 
 class Trainer(Protocol):
     agent: Agent
 
     def update(self) -> Update:
-        """Collect experience and learn from it. Returns it, with the mean losses."""
+        """Collect experience and learn from it."""
 
     def close(self) -> None: ...
 
@@ -44,15 +50,27 @@ class LocalTrainer:
         try:
             self.spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
             self.agent = make_agent(job.architecture, job.parameters, self.spaces)
-            seed = self.agent._reseed(job.first_step, *stream)
-            self.collector = Collector(envs, seed, job.parameters.mask_key)
+            seed = self.agent.reseed(job.first_step, *stream)
+            self._log = InfoLog(envs, job.log_info)
+            self._collector = Collector(self._log, seed, job.parameters.mask_key)
         except BaseException:
             envs.close()
             raise
 
+    def collect(self) -> tuple[Experience, Reports]:
+        return self.agent.collect(self._collector), self._log.take()
+
     def update(self) -> Update:
-        experiences = [self.agent.collect(self.collector)]
-        return experiences, self.agent.learn(experiences)
+        experience, reports = self.collect()
+        return Update([experience], self.agent.learn([experience]), [reports])
+
+    def get_transient(self) -> tuple[Any, ...]:
+        """What the next update depends on, beside the agent's state."""
+        return self._envs.snapshot(), self._collector.transient, self._log.latest, self.agent.transient
+
+    def set_transient(self, values: tuple[Any, ...]) -> None:
+        states, self._collector.transient, self._log.latest, self.agent.transient = values
+        self._envs.restore(states)
 
     def close(self) -> None:
         self._envs.close()

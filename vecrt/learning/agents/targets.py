@@ -1,0 +1,46 @@
+"""What the learners learn from, as pure functions over arrays of T steps by N envs."""
+
+import numpy as np
+
+
+def discounted_returns(
+    rewards: np.ndarray, ended: np.ndarray, gamma: float, carried: np.ndarray | float
+) -> tuple[np.ndarray, np.ndarray | float]:
+    """Each episode's discounted sum of the rewards so far, (T, N), and the (N,) to carry into the next."""
+    returns = rewards.copy()
+    for row, kept in zip(returns, gamma * ~ended):
+        row += carried
+        carried = row * kept
+    return returns, carried
+
+
+def multi_step(
+    next_rows: np.ndarray, rewards: np.ndarray, discounts: np.ndarray, goes_on: np.ndarray, steps: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Join each step with up to `steps` - 1 later ones, and return the three (T, N) arrays for those.
+
+    `goes_on`, (T - 1, N), says whether the next step belongs to the same episode.
+    """
+    single = joined = next_rows, rewards, discounts
+    for _ in range(steps - 1):
+        later = [each[1:] for each in joined]
+        longer = later[0], rewards[:-1] + discounts[:-1] * later[1], discounts[:-1] * later[2]
+        first, second, third = (
+            np.vstack([np.where(goes_on, long, short[:-1]), short[-1:]])
+            for long, short in zip(longer, single)
+        )
+        joined = first, second, third
+    return joined
+
+
+def sequences(valid: np.ndarray, starts: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut the valid steps into runs of up to `longest`, each of one env and one episode.
+
+    `starts` marks the steps that follow no valid step of their episode. Returns the rows `t * N + i` of the
+    runs, one run after another, and their lengths.
+    """
+    steps, n = valid.shape
+    times = np.arange(steps)[:, None]
+    is_first = (times - np.maximum.accumulate(times * starts)) % longest == 0
+    rows = (times * n + np.arange(n)).T[valid.T]
+    return rows, np.diff(np.flatnonzero(is_first.T[valid.T]), append=len(rows))

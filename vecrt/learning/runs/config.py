@@ -1,0 +1,93 @@
+"""The arguments of `train` in a TOML file."""
+
+import difflib
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from vecrt.learning.runs.settings import ALGORITHMS, hyperparameter_names
+
+_TABLES = ("env_kwargs", "hyperparameters", "vector_kwargs")
+_VECTOR_KEYS = {"num_workers": int, "max_restarts": int, "step_timeout": float}
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(["env", "out", "algo", "mask_key", "architecture"], str),
+    **dict.fromkeys(["steps", "seed", "num_envs", "eval_every", "eval_episodes", "stop_after"], int),
+    **dict.fromkeys(["resume", "exact_resume"], bool),
+    **dict.fromkeys(["wrappers", "log_info"], list),
+    **dict.fromkeys(_TABLES, dict),
+    **_VECTOR_KEYS,
+}
+_WORDS = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list of texts",
+    dict: "a table",
+}
+_LARGEST_FILE = 1 << 20
+
+
+def configured(config: str | os.PathLike[str] | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those `arguments` that are not None, over the file's. Tables are merged key by key."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    found = {} if config is None else _read(Path(config))
+    return (
+        found
+        | given
+        | {name: found[name] | given[name] for name in _TABLES if name in found and name in given}
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(_LARGEST_FILE + 1)
+    try:
+        if len(data) > _LARGEST_FILE:
+            raise ValueError(f"a config may have at most {_LARGEST_FILE:,} bytes")
+        return _checked(tomllib.loads(data.decode("utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _checked(document: dict[str, Any]) -> dict[str, Any]:
+    if not document:
+        raise ValueError("it sets nothing")
+    values: dict[str, Any] = {}
+    for key, value in document.items():
+        name = key.replace("-", "_")  # As in the flags.
+        if name not in _KINDS:
+            raise ValueError(f"unknown key {key!r}; {_advice(name)}")
+        if name in values:
+            raise ValueError(f"`{name}` is set twice")
+        kind = _KINDS[name]
+        if (
+            kind in (int, float)
+            and type(value) in (int, float)
+            and abs(value) < 2**53
+            and kind(value) == value
+        ):
+            value = kind(value)  # Such as 1e6.
+        if type(value) is not kind or (kind is list and not all(isinstance(each, str) for each in value)):
+            raise ValueError(f"`{key}` must be {_WORDS[kind]}, got {value!r:.60}")
+        values[name] = value
+    for name in _VECTOR_KEYS.keys() & values.keys():
+        if name in values.setdefault("vector_kwargs", {}):
+            raise ValueError(f"`{name}` is set twice")
+        values["vector_kwargs"][name] = values.pop(name)
+    for name, value in values.get("hyperparameters", {}).items():
+        if name in _KINDS:
+            raise ValueError(f"`{name}` is under [hyperparameters]: move it above the first table")
+        if isinstance(value, str) and value.lower() == "none":  # TOML has no word for it.
+            values["hyperparameters"][name] = None
+    return values
+
+
+def _advice(name: str) -> str:
+    if any(name in hyperparameter_names(algo) for algo in ALGORITHMS):
+        return "it belongs under [hyperparameters]"
+    close = difflib.get_close_matches(name, _KINDS, 1)
+    return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(_KINDS)}"
