@@ -171,8 +171,8 @@ def returns() -> None:
 def _killing_midway(cluster: vecrt.cluster.LocalCluster) -> contextlib.AbstractContextManager:
     add = Metrics.add
 
-    def add_and_kill(metrics: Metrics, *update) -> None:
-        add(metrics, *update)
+    def add_and_kill(metrics: Metrics, update) -> None:
+        add(metrics, update)
         if metrics.steps > _STEPS / 2 and len(cluster.nodes) == 2:
             cluster.kill_node()
 

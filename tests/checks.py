@@ -146,3 +146,4 @@ def interrupted(function, line, kind=Interrupt):
 needs_fork = pytest.mark.skipif("fork" not in native.START_METHODS, reason="Windows has no fork")
 needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no POSIX signals")
 needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")
+slow = pytest.mark.slow

@@ -182,3 +182,8 @@ MIXED = spaces.Dict(
     wide=spaces.Box(0, 1000, (1,), np.int32),
     more=spaces.Tuple([spaces.Discrete(3, start=5), spaces.Box(0, 4, (1,))]),
 )
+
+
+class Unpaid(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        return np.nan

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import subprocess
 import sys
@@ -6,6 +7,8 @@ import pytest
 
 from tests.checks import ROOT, run_script
 from vecrt import learning
+from vecrt.batching.compiled import core
+from vecrt.system import native
 
 
 def vecrt(*arguments, cwd=ROOT):
@@ -20,6 +23,22 @@ def test_bench_prints_json_for_an_env_of_the_users_own():
     )
     assert set(report["steps_per_second"]) == {"vecrt", "sync", "async", "limit"}
     assert min(report["steps_per_second"].values()) > 0
+    assert report["core"] == ("compiled" if core else "python")
+    for figures in (report, report["with_policy"]):
+        rates = figures["steps_per_second"]
+        assert figures["vecrt_ratio"]["sync"] == rates["vecrt"] / rates["sync"]
+
+
+def test_bench_takes_a_factory_and_on_a_busy_machine_does_not_say_that_it_waits():
+    with contextlib.ExitStack() as stack:
+        for _ in range(2 * native.usable_cores()):
+            stack.callback(
+                stack.enter_context(subprocess.Popen([sys.executable, "-Sc", "while True: pass"])).kill
+            )
+        out = vecrt(
+            "bench", "tests.agents:Visitors", "--num-envs", 4, "--seconds", 0.05, "--no-policy"
+        ).stdout
+    assert "no workers" in out and "Suggested" in out and "mostly wait" not in out
 
 
 def test_bench_suggests_more_workers_for_envs_that_wait(tmp_path):
@@ -32,7 +51,17 @@ def test_bench_suggests_more_workers_for_envs_that_wait(tmp_path):
         gymnasium.register("Slow-v0", Slow)
     """
     (tmp_path / "own.py").write_text(source)
-    arguments = "--num-envs", 4, "--num-workers", 1, "--seconds", 0.05, "--env-kwarg", "pause=0.01"
+    arguments = (
+        "--num-envs",
+        4,
+        "--num-workers",
+        1,
+        "--seconds",
+        0.05,
+        "--env-kwarg",
+        "pause=0.01",
+        "--no-policy",
+    )
     out = vecrt("bench", "own:Slow-v0", *arguments, cwd=tmp_path).stdout
     assert "Gymnasium Async" in out and "Suggested: num_workers=4 (the envs mostly wait" in out
 
@@ -73,6 +102,12 @@ def test_train_and_evaluate(tmp_path):
     settings = json.loads((tmp_path / "runs/Pendulum-v1/run.json").read_text())
     assert settings["env_kwargs"] == {"g": "5.0"}
     assert settings["hyperparameters"].items() >= {"hidden_sizes": [8, 8], "anneal": False}.items()
+
+
+def test_json_has_null_for_a_return_that_is_no_number(tmp_path):
+    learning.train("CartPole-v1", tmp_path, steps=1, hyperparameters={"rollout_steps": 2})
+    out = vecrt("evaluate", tmp_path, "--episodes", 1, "--json", "--wrapper", "tests.envs:Unpaid").stdout
+    assert json.loads(out, parse_constant=pytest.fail)["returns"] == [None]
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path):

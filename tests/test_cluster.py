@@ -1,17 +1,25 @@
 """The vector env and the pool on a real Ray cluster of two nodes."""
 
 import functools
+import itertools
 import os
+import socket
+import threading
+import time
 
 import numpy as np
+import psutil
 import pytest
 import ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import vecrt
-from tests.checks import assert_all_end, assert_matches_sync
+from tests.agents import Visitors
+from tests.checks import assert_all_end, assert_matches_sync, assert_same, interrupted, slow
 from tests.conformance import Conformance
 from tests.envs import SPACES, Counter, Sampler, counters, fault
-from vecrt.cluster import RayPool, RayVectorEnv, local_cluster
+from vecrt.cluster import RayPool, RayVectorEnv, bundles, local_cluster
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,16 +39,118 @@ class Located(Counter):
 LOCATED = [functools.partial(Located, name) for name in range(4)]
 
 
-class TestRay(Conformance):
-    space_names = ["all"]
+class TestDirect(Conformance):
+    space_names, direct = ["all"], True
 
     @pytest.fixture
     def make(self):
-        return functools.partial(RayVectorEnv, num_actors=2)
+        return functools.partial(RayVectorEnv, num_actors=2, direct=self.direct)
 
     @pytest.fixture
     def make_pool(self):
-        return functools.partial(RayPool, num_actors=2)
+        return functools.partial(RayPool, num_actors=2, direct=self.direct)
+
+
+@slow
+class TestRayCalls(TestDirect):
+    direct = False
+
+
+@pytest.mark.filterwarnings("error:vecrt")
+def test_steps_take_no_ray_call_and_keep_to_the_ports_given(monkeypatch):
+    with socket.socket() as first, socket.socket() as second:
+        first.bind(("127.0.0.1", 0)), second.bind(("127.0.0.1", 0))
+        taken, free = first.getsockname()[1], second.getsockname()[1]
+        second.close()
+        with RayVectorEnv(counters(2), 1, ports=[taken, free]) as envs:
+            envs.reset()
+            listening = [
+                x.laddr for x in psutil.Process(envs.call("pid")[0]).net_connections() if x.status == "LISTEN"
+            ]
+            assert [tuple(each) for each in listening if each.port == free] == [("127.0.0.1", free)]
+            with monkeypatch.context() as patch:
+                patch.setattr(ray, "get", None)
+                assert [envs.step([0, 0])[0][0, 2] for _ in range(3)] == [1, 2, 3]
+        with pytest.warns(UserWarning, match="through Ray calls.*none of the ports") as caught:
+            assert_matches_sync(RayVectorEnv(counters(2), 2, ports=[taken]), counters(2), 3, lambda _: [0, 0])
+    assert sum("Ray calls" in str(each.message) for each in caught) == 1
+
+
+def test_agents_snapshots_rollouts_and_workers_variables():
+    def use(envs):
+        with envs:
+            envs.reset(seed=0)
+            states, rollout = (
+                envs.snapshot(),
+                envs.rollout(lambda batch: np.zeros(len(batch["where"]), int), 8),
+            )
+            episodes = vecrt.run_episodes(envs, lambda _: np.ones(9, int), [(0, None)] * 4)
+            results = envs.restore(states)["where"], envs.step(np.ones(9, int), mask=np.arange(9) < 6)[1]
+            variables = envs.apply(lambda env: os.environ["RANK"])
+        return rollout.rewards, rollout.valid, [each.total_reward for each in episodes], results, variables
+
+    keywords = {"worker_env": lambda worker: {"RANK": str(worker)}}
+    expected = use(vecrt.AsyncVectorEnv([Visitors] * 3, num_workers=2, **keywords))
+    assert_same(use(RayVectorEnv([Visitors] * 3, 2, **keywords)), expected)
+
+
+@slow
+@pytest.mark.parametrize("direct", [True, False])
+def test_an_interrupt_at_any_line_of_a_step(direct):
+    with RayVectorEnv(counters(4), 2, direct=direct) as envs:
+        envs.reset()
+        for line in itertools.count():
+            if not interrupted(lambda: envs.step([0] * 4), line):
+                break
+            assert envs.reset()[0][:, 2].tolist() == [0] * 4
+            assert envs.step([0] * 4)[0][:, 2].tolist() == list(envs.get_attr("t")) == [1] * 4
+    assert line > 50
+
+
+@slow
+def test_a_second_vector_env_takes_what_is_free_or_says_how_to_leave_it_room():
+    with RayVectorEnv(LOCATED), pytest.raises(RuntimeError, match="give the first a smaller num_actors"):
+        RayVectorEnv(LOCATED, placement_timeout=1)
+    with RayVectorEnv(LOCATED, 1), pytest.warns(UserWarning, match="takes 1 actor,.*other work"):
+        with RayVectorEnv(LOCATED) as second:
+            assert second.num_workers == 1
+
+
+@slow
+@pytest.mark.parametrize("has_group", [False, True])
+def test_inside_a_task_and_its_placement_group(has_group):
+    @ray.remote(num_cpus=1)
+    def trial():
+        with RayVectorEnv(counters(4)) as envs:
+            return envs.num_workers, envs.reset()[0][:, 0].tolist()
+
+    group = ray.util.placement_group(bundles(1)) if has_group else None
+    strategy = PlacementGroupSchedulingStrategy(group, 0, True) if has_group else "DEFAULT"
+    assert ray.get(trial.options(scheduling_strategy=strategy).remote()) == (1, [0, 1, 2, 3])
+    if has_group:
+        ray.util.remove_placement_group(group)
+
+
+@slow
+def test_it_waits_for_a_cluster_that_grows(cluster):
+    timer = threading.Timer(1, cluster.add_node, (2, {"late": 2}))
+    timer.start()
+    with RayVectorEnv(counters(2), resources={"late": 1}, placement_timeout=60) as envs:
+        assert envs.num_workers == 2
+    timer.join()
+    cluster.kill_node()
+
+
+@slow
+def test_a_drained_node_spends_no_restart(cluster):
+    with RayVectorEnv(LOCATED, 2, placement_timeout=60) as envs:
+        envs.reset(seed=0)
+        node, spare = envs.call("node")[3], cluster.add_node()
+        client = ray._raylet.GcsClient(address=cluster.address)
+        assert client.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "spot", int(1000 * time.time()))[0]
+        cluster.kill_node(node)
+        assert envs.step([0] * 4)[4]["restarted"].tolist() == [False, False, True, True]
+        assert envs.call("node")[3] == spare
 
 
 def test_envs_are_built_on_both_nodes_and_end_with_the_vector_env(cluster):
@@ -106,6 +216,7 @@ def test_an_actor_with_several_cpus_runs_local_workers(cluster):
     assert_matches_sync(make(fns), fns, steps=8)
     with make(counters(4), max_restarts=1) as envs:
         assert len(set(envs.call("pid"))) == 2
+        assert envs.apply(lambda env: os.environ["OMP_NUM_THREADS"]) == ("1",) * 4
         envs.reset()
         assert np.flatnonzero(envs.step(fault(4, 0, "segfault"))[4]["restarted"]).tolist() == [0, 1]
     cluster.kill_node(node)

@@ -6,6 +6,7 @@ import csv
 import dataclasses
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gymnasium
@@ -124,6 +125,20 @@ def test_a_job_runs_to_its_end(cluster, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "succeeded" in done.stdout, done.stdout + done.stderr
     assert learning.evaluate(tmp_path, 16, num_workers=0)["mean_return"] > 60
+
+
+def test_a_step_timeout_in_an_actor_is_survived(tmp_path, caplog):
+    def make():
+        def hang_once(reward):
+            if not (tmp_path / "hung").exists():
+                (tmp_path / "hung").touch()
+                time.sleep(100)
+            return reward
+
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), hang_once)
+
+    train(make, tmp_path / "run", num_actors=1, steps=100, vector_kwargs={"step_timeout": 0.5})
+    assert "hung past step_timeout" in caplog.text and (tmp_path / "run/metrics.csv").exists()
 
 
 def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monkeypatch, caplog):

@@ -1,13 +1,19 @@
 """The examples and the Python in the docs run as they stand."""
 
 import importlib
+import inspect
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
+from types import FunctionType
 
 import pytest
 
-from tests.checks import ROOT, start_script
+from tests.checks import ROOT, slow
+from vecrt import learning
+from vecrt.supervisor.options import Options
 
 PAGES = [ROOT / "README.md", ROOT / "workers/README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Each example's arguments, and a pattern for its output.
@@ -16,40 +22,100 @@ EXAMPLES = {
     "sensor_env": ([], r"Rover.charge \(4, 3\) \[ 0. 20. 19.\]"),
     "graph_env": ([], r"a minibatch: GraphBatch\(3 graphs"),
     "numpy_architecture": ([], r"at first \d\d, at last \d\d\d"),
+    "tianshou_collector": ([], r"10 episodes; returns equal lengths: True"),
+    "tree_search": ([], r"balanced for 200 steps"),
+    "multi_agent": (["3000"], r"24 rows.*\nat random: -2\d.*\ntrained: -\d"),
+    "tune_sweep": ([], r"2 trials, 0 errors; best: \{'learning_rate': 0.001\}"),
     "shortest_path": (["100"], r"mean return: -\d"),
 }
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+QUICK = {"README", "control", "multi-agent", "failures", "workers", "quickstart", "sensor_env", "tree_search"}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.stem)
+def tiers(names):
+    return [
+        pytest.param(name, id=Path(name).stem, marks=() if Path(name).stem in QUICK else slow)
+        for name in names
+    ]
+
+
+def blocks_of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run(command, folder):
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=230)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", tiers(filter(blocks_of, PAGES)))
 def test_a_pages_code_runs(page, tmp_path):
-    script = start_script(tmp_path, code_of(page))
-    try:
-        out, err = script.communicate(timeout=200)
-    finally:
-        script.kill()
-    assert script.returncode == 0, out + err
+    blocks = blocks_of(page)
+    if page.stem == "tutorial":
+        (tmp_path / "reach.py").write_text(blocks.pop(0))
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    run([sys.executable, "page.py"], tmp_path)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("examples/*.py"))])
-def test_an_example_runs(name, tmp_path, monkeypatch):
+@slow
+def test_the_tutorials_commands_run(tmp_path):
+    page, vecrt = ROOT / "docs/tutorial.md", Path(sys.executable).with_name("vecrt")
+    (tmp_path / "reach.py").write_text(blocks_of(page)[0])
+    lines = [line.split() for block in blocks_of(page, "sh") for line in block.splitlines()]
+    out = "".join(run([vecrt, *words[1:]], tmp_path) for words in lines if words[0] == "vecrt")
+    assert float(re.search(r"success rate (\S+)", out)[1]) > 0.9
+    assert (tmp_path / "runs/reach-on-ray/curve.png").exists()
+
+
+@pytest.mark.parametrize("name", tiers(path.stem for path in sorted(ROOT.glob("examples/*.py"))))
+def test_an_example_runs(name, tmp_path):
     arguments, pattern = EXAMPLES[name]
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    command = [sys.executable, "-m", f"examples.{name}", *arguments]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0 and re.search(pattern, done.stdout), done.stdout + done.stderr
+    assert re.search(pattern, out := run([sys.executable, "-m", f"examples.{name}", *arguments], tmp_path)), (
+        out
+    )
 
 
-def test_links_lead_to_files():
+def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            path = page.parent / (target or page.name)
+            assert path.exists(), f"{page.name} links to {target}"
+            if heading:
+                titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], (
+                    page.name,
+                    heading,
+                )
 
 
-@pytest.mark.parametrize("module", ["vecrt", "vecrt.learning", "vecrt.cluster"])
-def test_the_api_page_has_every_public_name(module):
+@pytest.mark.parametrize("name", ["vecrt", "vecrt.learning", "vecrt.cluster"])
+def test_the_api_page_has_every_public_name_and_method(name):
+    text, module = (ROOT / "docs/api.md").read_text(), importlib.import_module(name)
+    for public in module.__all__:
+        assert re.search(rf"`{public}\b", text)
+        kind = getattr(module, public)
+        # The pages that it links to list the methods of the two interfaces.
+        page = (
+            "networks"
+            if "Architecture" in public
+            else "sensors"
+            if ".sensing." in kind.__module__ or public == "WriteAdapter"
+            else "api"
+        )
+        words = set(re.findall(r"\w+", text + (ROOT / f"docs/{page}.md").read_text()))
+        for base in [base for base in getattr(kind, "__mro__", ()) if base.__module__.startswith("vecrt")]:
+            methods = {
+                key
+                for key, value in vars(base).items()
+                if isinstance(value, FunctionType | property | classmethod | staticmethod)
+            }
+            assert {key for key in methods if not key.startswith("_")} <= words, public
+
+
+def test_the_api_page_has_every_keyword():
     words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
-    assert set(importlib.import_module(module).__all__) <= words
+    for function in (Options, learning.train, learning.evaluate, learning.export):
+        assert {name for name in inspect.signature(function).parameters if name[0] != "_"} <= words

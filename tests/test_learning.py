@@ -6,11 +6,11 @@ import pytest
 from gymnasium import spaces
 
 from benchmarks.returns import TASKS
+from tests.checks import slow
 from tests.envs import MIXED
 from vecrt import learning
 
 INLINE = {"vector_kwargs": {"num_workers": 0}}
-slow = pytest.mark.slow
 
 
 def score(folder, name, steps, episodes=32, **hyperparameters):
@@ -90,7 +90,9 @@ def test_every_part_of_a_mixed_action_is_learned(tmp_path):
         {"bits": np.int8([0, 1]), "gear": np.int8([-1]), "more": (5, np.float32([1]))},
         {"bits": np.int8([1, 0]), "gear": np.int8([1]), "more": (7, np.float32([3]))},
     ]
-    assert echo(tmp_path, 8000, "ppo", {"rollout_steps": 32}, space, answers) > 0.93  # One wrong bit costs an eighth.
+    assert (
+        echo(tmp_path, 8000, "ppo", {"rollout_steps": 32}, space, answers) > 0.93
+    )  # One wrong bit costs an eighth.
 
 
 def test_sac_learns(tmp_path):

@@ -6,11 +6,14 @@ import socket
 import subprocess
 import sys
 
+import kubernetes_validate
 import psutil
 import pytest
+import typer
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+import vecrt.cli
 from tests.checks import ROOT, assert_all_end, run_script, start_script
 from tests.envs import counters
 from vecrt.cluster import RayVectorEnv
@@ -78,9 +81,22 @@ def test_the_cluster_file_fits_rays_schema():
     config = yaml.safe_load((ROOT / "workers" / "cluster.yaml").read_text())
     prepared = prepare_config(config)
     validate_config(prepared)
+    assert "ssh_private_key" in prepared["auth"]  # Only then does `ray up` give the head a key.
     assert not [
         line for key in prepared if key.endswith("commands") for line in prepared[key] if "ray stop" in line
     ]
+
+
+def test_the_kuberay_job_has_valid_pods_and_room_for_its_actors():
+    job = yaml.safe_load((ROOT / "workers" / "rayjob.yaml").read_text())["spec"]
+    head, (workers,) = job["rayClusterSpec"]["headGroupSpec"], job["rayClusterSpec"]["workerGroupSpecs"]
+    for group in (head, workers):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "node"}, **group["template"]}
+        kubernetes_validate.validate(pod, kubernetes_validate.utils.latest_version(), strict=True)
+    command = typer.main.get_command(vecrt.cli.app).commands["train"]
+    flags = command.make_context("train", job["entrypoint"].split()[2:]).params
+    cpus = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"]
+    assert (flags["num_actors"], flags["cpus_per_actor"]) == (workers["replicas"], int(cpus))
 
 
 @pytest.mark.parametrize(("arguments", "message"), [([], "usage"), (["head", "127.0.0.1"], "get-auth-token")])

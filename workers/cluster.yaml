@@ -1,5 +1,5 @@
 # For `ray up workers/cluster.yaml`, run in a clone, on machines that you reach by SSH.
-# Replace the addresses and the user.
+# Replace the addresses, the user and the key.
 cluster_name: vecrt
 
 provider:
@@ -9,6 +9,8 @@ provider:
 
 auth:
   ssh_user: ubuntu
+  # Ray copies this key to the head, which needs it to reach the workers. So make one for this cluster alone.
+  ssh_private_key: ~/.ssh/vecrt_cluster
 
 file_mounts:
   ~/vecrt: .

@@ -1,14 +1,16 @@
 """`vecrt bench`."""
 
 import contextlib
+import enum
+import functools
 import json
 import math
 import statistics
+import time
 import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import psutil
 import typer
 from gymnasium.vector import SyncVectorEnv
 from rich.console import Console
@@ -16,6 +18,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from vecrt.batching.compiled import core
 from vecrt.cli import timing
 from vecrt.cli.common import AsJson, EnvId, EnvKwargs, NumWorkers, command, parse_pairs
 from vecrt.system import native
@@ -24,7 +27,18 @@ from vecrt.vector.registry import factory_for
 from vecrt.worker.factories import Factory
 
 _ROUNDS = 5
-_LABELS = {"vecrt": "vecrt", "sync": "Gymnasium Sync", "async": "Gymnasium Async", "limit": "bare loops"}
+_LABELS = {
+    "vecrt": "vecrt",
+    "serial": "vecrt, no workers",
+    "sync": "Gymnasium Sync",
+    "async": "Gymnasium Async",
+    "limit": "bare loops",
+}
+
+
+class Agents(enum.StrEnum):
+    ROWS = "rows"
+    DICT = "dict"
 
 
 def bench(
@@ -33,6 +47,10 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Timed seconds for each runner.")] = 2.0,
     num_workers: NumWorkers = None,
     env_kwarg: EnvKwargs = None,
+    agents: Annotated[Agents, typer.Option(help="The form of a multi-agent env's batch.")] = Agents.ROWS,
+    policy: Annotated[
+        bool, typer.Option(help="Also time it beside a torch policy, if torch is there.")
+    ] = True,
     as_json: AsJson = False,
 ) -> None:
     """Time an env under vecrt, Gymnasium's two vector envs, and a bare loop on each core."""
@@ -40,29 +58,36 @@ def bench(
         if math.isnan(seconds):
             raise ValueError("--seconds must be a number")
         factory = factory_for(env_id, (), parse_pairs("--env-kwarg", env_kwarg))
-        report = {"env": env_id, "num_envs": num_envs, **_measure(factory, num_envs, num_workers, seconds)}
+        make = functools.partial(AsyncVectorEnv, agents=agents.value, num_workers=num_workers)
+        report = {
+            "env": env_id,
+            "num_envs": num_envs,
+            **_measure(make, [factory] * num_envs, seconds, policy),
+        }
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         _show(report)
 
 
-def _measure(factory: Factory, num_envs: int, num_workers: int | None, seconds: float) -> dict[str, Any]:
-    factories = [factory] * num_envs
-    peers: dict[str, Callable[[], timing.Runner]] = {
-        "limit": lambda: timing.Limit(factory, num_envs),
-        "async": lambda: timing.Stepper(timing.gymnasium_async(factories)),
-        "sync": lambda: timing.Stepper(SyncVectorEnv(factories)),
-    }
+def _measure(
+    make: Callable[..., AsyncVectorEnv], factories: list[Factory], seconds: float, policy: bool
+) -> dict[str, Any]:
     console = Console(stderr=True)
     with contextlib.ExitStack() as stack:
-        # With no thread of its own, the bar takes no core from the runners and forking stays safe.
+        # With no thread of its own, the bar takes no core from the runners.
         bar = Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-        task = stack.enter_context(bar).add_task("timing", total=(len(peers) + 1) * _ROUNDS)
-        warnings.filterwarnings("ignore", ".*mostly wait")  # The advice below says so.
-        envs = stack.enter_context(AsyncVectorEnv(factories, num_workers=num_workers))
+        stack.enter_context(bar)
+        warnings.filterwarnings("ignore", ".*mostly wait")  # The advice says so.
+        envs = stack.enter_context(make(factories))
         runners: dict[str, timing.Runner] = {"vecrt": timing.Stepper(envs)}
-        suggestion, advice = _advise(envs, runners["vecrt"], min(seconds, 0.5))
+        peers: dict[str, Callable[[], timing.Runner]] = {
+            "limit": lambda: timing.Limit(factories[0], len(factories)),
+            "async": lambda: timing.Stepper(timing.gymnasium_async(factories)),
+            "sync": lambda: timing.Stepper(SyncVectorEnv(factories)),
+        }
+        if envs.agents or envs.num_envs > len(factories):  # Gymnasium's classes cannot hold these.
+            peers = {"serial": lambda: timing.Stepper(make(factories, num_workers=0))}
         failures = {}
         for name, build in peers.items():
             try:
@@ -71,59 +96,95 @@ def _measure(factory: Factory, num_envs: int, num_workers: int | None, seconds: 
                 runners[name] = runner
             except Exception as error:
                 failures[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
-        rates = timing.take_turns(
-            runners, _ROUNDS, seconds / _ROUNDS, lambda: bar.update(task, advance=1, refresh=True)
-        )
+
+        def take_turns(label: str, own: dict[str, Any]) -> dict[str, Any]:
+            task = bar.add_task(label, total=len(own) * _ROUNDS)
+            tick = functools.partial(bar.update, task, advance=1, refresh=True)
+            return _figures(timing.take_turns(own, _ROUNDS, seconds / _ROUNDS, tick))
+
+        report = take_turns("timing", runners)
+        with make(factories[:1], num_workers=0) as one:
+            suggestion, advice = _advise(envs, runners["vecrt"], _share_on_core(timing.Stepper(one)))
+        with_policy = None
+        if policy and (forward := _policy(envs)):
+            steppers = {name: each for name, each in runners.items() if isinstance(each, timing.Stepper)}
+            for stepper in steppers.values():
+                stepper.use = forward
+            with_policy = take_turns("beside a policy", steppers)
     return {
         "cores": native.usable_cores(),
         "num_workers": len(envs.processes),
-        "steps_per_second": {name: statistics.median(own) for name, own in rates.items()},
-        "spread": {name: [min(own), max(own)] for name, own in rates.items()},
-        "vecrt_ratio": {name: timing.median_ratio(rates["vecrt"], own) for name, own in rates.items()},
+        "core": "compiled" if core else "python",
+        **report,
+        "with_policy": with_policy,
         "failures": failures,
         "suggested_num_workers": suggestion,
         "advice": advice,
     }
 
 
-def _advise(envs: AsyncVectorEnv, runner: timing.Runner, seconds: float) -> tuple[int, str]:
+def _figures(rates: dict[str, list[float]]) -> dict[str, Any]:
+    medians = {name: statistics.median(own) for name, own in rates.items()}
+    return {
+        "steps_per_second": medians,
+        "spread": {name: [min(own), max(own)] for name, own in rates.items()},
+        "vecrt_ratio": {name: medians["vecrt"] / rate for name, rate in medians.items()},
+    }
+
+
+def _policy(envs: AsyncVectorEnv) -> Callable[[Any], Any] | None:
+    try:
+        from vecrt.learning.networks.stand_in import stand_in
+    except ModuleNotFoundError:
+        return None
+    return stand_in(envs.single_observation_space, envs.num_envs)
+
+
+def _share_on_core(one: timing.Stepper) -> float:
+    """Of one env's time. An env that is kept from a core by other jobs does not sleep, and so counts as 1."""
+    cpu, wall, sleeps = time.process_time(), time.perf_counter(), native.sleeps()
+    rate = one.run(0.2) / one.envs.num_envs
+    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+    return cpu / wall if sleeps is None or (native.sleeps() or 0) - sleeps >= rate * wall / 20 else 1.0
+
+
+def _advise(envs: AsyncVectorEnv, runner: timing.Runner, on_core: float) -> tuple[int, str]:
     """Suggest a number of workers from where their time goes."""
 
     def clocks() -> list[float]:
-        rows = [
-            (own.env_seconds, own.waiting_seconds, sum(psutil.Process(own.pid).cpu_times()[:4]))
-            for own in envs.stats()
-        ]
-        return [sum(column) for column in zip(*rows)]
+        return [sum(column) for column in zip(*[(x.env_seconds, x.waiting_seconds) for x in envs.stats()])]
 
-    runner.run(0)
+    cores, count = native.usable_cores(), len(envs.env_fns)
+    if on_core < 0.5:
+        count = min(count, math.ceil(cores / max(on_core, 0.01)))
+        return count, "the envs mostly wait, so more of them can run than there are cores"
     before = clocks()
-    runner.run(max(seconds, 0.2))  # Process times count in hundredths of a second.
-    in_envs, waiting, on_core = (now - then for now, then in zip(clocks(), before))
-    cores, busy = native.usable_cores(), in_envs / (in_envs + waiting)
-    if on_core < in_envs / 2 and envs.num_workers < envs.num_envs:
-        count = min(envs.num_envs, math.ceil(cores * in_envs / max(on_core, 0.01)))
-        if count > envs.num_workers:
-            return count, "the envs mostly wait, so more of them can run than there are cores"
-    if on_core >= in_envs / 2 and busy * envs.num_workers < 0.6:
+    runner.run(0.2)
+    in_envs, waiting = (now - then for now, then in zip(clocks(), before))
+    busy = in_envs / (in_envs + waiting)
+    if busy * envs.num_workers < 0.6:
         return 0, "all envs together take less time than passing a step on; more envs would change that"
-    count = envs.num_workers if on_core < in_envs / 2 else min(cores, envs.num_envs)
-    return count, f"the workers spend {busy:.0%} of their time in the envs"
+    return min(cores, count), f"the workers spend {busy:.0%} of their time in the envs"
 
 
 def _show(report: dict[str, Any]) -> None:
     title = "{env} x {num_envs}, {cores} cores".format(**report)
+    Console().print(_table(title, report, report["failures"]))
+    if report["with_policy"]:
+        Console().print(_table("Beside a 256 x 256 torch policy", report["with_policy"], {}))
+    print(
+        "The compiled core is in use." if core else "The compiled core is not in use: this is Python alone."
+    )
+    print("Suggested: num_workers={suggested_num_workers} ({advice}).".format(**report))
+
+
+def _table(title: str, figures: dict[str, Any], failures: dict[str, str]) -> Table:
     table = Table("runner", "env steps/s", "range", "vecrt / runner", title=Text(title))
     for name, label in _LABELS.items():
-        if name in report["failures"]:
-            table.add_row(label, "fails", Text(report["failures"][name]))
-        else:
-            spread = "{:,.0f} to {:,.0f}".format(*report["spread"][name])
-            table.add_row(
-                label,
-                f"{report['steps_per_second'][name]:,.0f}",
-                spread,
-                f"{report['vecrt_ratio'][name]:.2f}",
-            )
-    Console().print(table)
-    print("Suggested: num_workers={suggested_num_workers} ({advice}).".format(**report))
+        if name in failures:
+            table.add_row(label, "fails", Text(failures[name]))
+        elif name in figures["spread"]:
+            spread = "{:,.0f} to {:,.0f}".format(*figures["spread"][name])
+            rate, ratio = figures["steps_per_second"][name], figures["vecrt_ratio"][name]
+            table.add_row(label, f"{rate:,.0f}", spread, f"{ratio:.2f}")
+    return table

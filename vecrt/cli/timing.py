@@ -46,14 +46,14 @@ class Stepper:
 
     def __init__(self, envs: VectorEnv[Any, Any, Any], use: Callable[[Any], Any] | None = None) -> None:
         self.envs = envs
-        self._use = use
+        self.use = use
         self._action = random_actions(envs.action_space)
         self._observations = envs.reset(seed=0)[0]
 
     def _step(self) -> None:
         self._observations = self.envs.step(self._action())[0]  # Held until the next, as in a real loop.
-        if self._use:
-            self._use(self._observations)
+        if self.use:
+            self.use(self._observations)
 
     def run(self, seconds: float) -> float:
         return self.envs.num_envs * calls_per_second(self._step, seconds)

@@ -184,7 +184,7 @@ def join_tree(lifeline: _Handle) -> int:
     _kernel.SetErrorMode(_NO_CRASH_DIALOGS)  # A dialog would turn a crash into a hang.
     _join_job(lifeline.number, _THIS_PROCESS)
     lifeline.close()
-    return _open_process(_SYNCHRONIZE, False, os.getppid())
+    return _open_process(_SYNCHRONIZE, False, psutil.Process().ppid())
 
 
 def hold_signals(numbers: Sequence[int] = JOB_SIGNALS) -> Callable[[], Any]:
