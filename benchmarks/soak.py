@@ -55,7 +55,10 @@ def marks_of(observations: dict) -> np.ndarray:
 
 
 class Checker:
-    """Follows each env. Its process may change only with the first reset after it was flagged as restarted."""
+    """Follows each env.
+
+    Its process may change only with the first reset after it was flagged as restarted.
+    """
 
     def __init__(self, envs: vecrt.AsyncVectorEnv) -> None:
         self._envs = envs

@@ -10,7 +10,10 @@ from vecrt.worker.agents import empty_sample
 
 
 class Visitors(ParallelEnv):
-    """Each agent is present at the steps in its set. "host" is cut off at the last, and the others terminate."""
+    """Each agent is present at the steps in its set.
+
+    "host" is cut off at the last, and the others terminate.
+    """
 
     metadata = {"name": "visitors"}
     possible_agents = ["host", "guest", "late"]
@@ -51,7 +54,9 @@ class Visitors(ParallelEnv):
 
 
 class ByHand:
-    """Gives, for each agent: observation, reward, terminated, truncated, alive, and after a reset the final one."""
+    """Gives, for each agent: observation, reward, terminated, truncated, alive, and after a reset the final
+    one.
+    """
 
     def __init__(self, env, mode):
         self.env, self.mode = env, mode

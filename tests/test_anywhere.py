@@ -1,4 +1,4 @@
-"""Scripts, the commands and run folders, without torch, so that this also runs on Windows and on any Python."""
+"""Scripts, the commands and run folders, without torch, so that this also runs on Windows."""
 
 import json
 
@@ -14,7 +14,8 @@ COMMAND = """
     import vecrt.cli
     for line in sys.argv[1:] if __name__ == "__main__" else ():  # Gymnasium's workers may run it again.
         with contextlib.redirect_stderr(open("log", "a", encoding="utf-8")):
-            assert not vecrt.cli.app(line.split(), standalone_mode=False), open("log", encoding="utf-8").read()
+            code = vecrt.cli.app(line.split(), standalone_mode=False)
+        assert not code, open("log", encoding="utf-8").read()
 """
 
 

@@ -46,7 +46,8 @@ def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
         string.digits, os.environ["MODE"], level = "patched", "first", multiprocessing.Value("i", 0)
         def report(env):
             logging.info("%s %s %s %d", string.digits, os.environ["MODE"], torch.ones(1).dtype, level.value)
-        with vecrt.AsyncVectorEnv([lambda: setattr(env := Counter(), "report", report) or env], max_restarts=1) as envs:
+        make = lambda: setattr(env := Counter(), "report", report) or env
+        with vecrt.AsyncVectorEnv([make], max_restarts=1) as envs:
             string.digits, os.environ["MODE"], level.value = "later", "later", 5
             envs.call("report", None)
             envs.processes[0].kill()
@@ -61,7 +62,8 @@ def test_queues_managers_and_values_of_the_standard_library(run, context):
     source = """
         if __name__ == "__main__":
             library = multiprocessing.get_context("fork" if sys.argv[1] == "fork" else "spawn")
-            table, queue, value = multiprocessing.get_context("fork").Manager().dict(), library.Queue(), library.Value("i", 7)
+            table = multiprocessing.get_context("fork").Manager().dict()
+        queue, value = library.Queue(), library.Value("i", 7)
             table.update({0: 10, 1: 11})
             class Talks(Counter):
                 def __init__(self, name):
@@ -105,7 +107,8 @@ def test_global_generators_differ_between_workers_and_repeat_after_seeding(run, 
         unseeded = [info_of(draw, context=sys.argv[1]) for _ in range(2)]
         runs = [(seed(number), info_of(draw, context=sys.argv[1]), draw())[1:] for number in (1, 1, 2)]
         seed(2)
-        print(runs[0][0] == runs[1][0], len(np.unique([runs[0][0], runs[2][0]])), (runs[2][1] == draw()).all())
+        count = len(np.unique([runs[0][0], runs[2][0]]))
+        print(runs[0][0] == runs[1][0], count, (runs[2][1] == draw()).all())
         print(len(np.unique(np.array(unseeded)[..., :2])))
     """
     assert run(source, context) == "True 12 True\n8\n"

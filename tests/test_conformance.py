@@ -62,7 +62,9 @@ class TestWithoutCore(Local):
 
 @needs_linux
 class TestInARealScript(Local):
-    """With default arguments, in a caller that has used torch's threads, runs a thread and has patched a module."""
+    """With default arguments, in a caller that has used torch's threads, runs a thread and has patched a
+    module.
+    """
 
     space_names = ["all", "box"]
 

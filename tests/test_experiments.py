@@ -187,7 +187,7 @@ def test_the_command_saves_when_its_job_is_signalled(tmp_path, number, flag):
     source = """
         import sys, vecrt.cli
         from vecrt.learning.runs.metrics import Metrics
-        Metrics.end_update = lambda *args, end=Metrics.end_update, **kw: (end(*args, **kw), print(file=sys.stderr))
+        Metrics.add = lambda *args, add=Metrics.add: (add(*args), print(file=sys.stderr))
         vecrt.cli.app("train CartPole-v1 --out run --steps 9999999 --set epochs=1".split() + sys.argv[1:])
     """
     script = start_script(tmp_path, source, flag, start_new_session=True)

@@ -108,7 +108,7 @@ def test_close_is_bounded_while_an_env_hangs(envs):
 
 
 CALLER = """
-    import signal, sys, threading, psutil, vecrt
+    import os, signal, sys, threading, psutil, vecrt
     from tests.envs import fault
     from tests.test_starting import Parent
     envs = vecrt.AsyncVectorEnv([Parent] * 2, context=sys.argv[1], num_workers=2)
@@ -119,7 +119,7 @@ CALLER = """
             psutil.Process(pid).kill()
     print(*[child.pid for child in psutil.Process().children(recursive=True)], flush=True)
     if sys.argv[2] == "interrupt" and sys.platform == "win32":  # It has no console to send Ctrl-C through.
-        threading.Thread(target=lambda: (input(), signal.raise_signal(signal.SIGINT))).start()
+        threading.Thread(target=lambda: (os.read(0, 1), signal.raise_signal(signal.SIGINT))).start()
     if sys.argv[2] != "forget":
         envs.step(fault(2, 0, "hang" if sys.argv[2] == "kill" else "sleep"))
         while True:
@@ -147,7 +147,7 @@ def test_the_caller_ends_without_closing(tmp_path, context, end):
     assert_all_end(pids)
     errors = caller.communicate(timeout=5)[1]
     if end == "interrupt":
-        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n"), errors
     else:
         assert errors == ""
     assert set(os.listdir(folder)) <= shared and not os.listdir(temporary)

@@ -66,7 +66,8 @@ def test_an_install_holds_only_vecrt_and_runs(source, core, tmp_path):
         sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder)]
         import vecrt.cli
         assert "target" in vecrt.__file__
-        vecrt.cli.app("bench CartPole-v1 --seconds 0.05 --num-envs 2 --no-policy --json".split(), standalone_mode=False)
+        line = "bench CartPole-v1 --seconds 0.05 --num-envs 2 --no-policy --json"
+        vecrt.cli.app(line.split(), standalone_mode=False)
         assert not {"torch", "ray"} & set(sys.modules)
     """
     assert json.loads(run_script(tmp_path, source, env={"PYTHONPATH": str(target)}))["core"] == core

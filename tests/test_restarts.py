@@ -1,13 +1,11 @@
 import logging
-import os
-import signal
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import vecrt
-from tests.checks import assert_same
+from tests.checks import IS_WINDOWS, assert_same
 from tests.envs import GRAPH, Counter, Sampler, counters, fail, fault
 
 IDLE = [0] * 4
@@ -71,7 +69,11 @@ def test_a_spent_budget_carries_the_history():
         with pytest.raises(ZeroDivisionError) as caught:
             envs.step(fault(1, 0, "raise"))
     history = caught.value.__notes__[-1]
-    assert "max_restarts=2" in history and "SIGKILL" in history and "code 7" in history
+    assert (
+        "max_restarts=2" in history
+        and ("code 15" if IS_WINDOWS else "SIGKILL") in history
+        and "code 7" in history
+    )
 
 
 def test_a_reset_that_fails_once_is_tried_again(tmp_path):
@@ -120,7 +122,7 @@ def test_the_last_good_graph_survives(graphs):
         [lambda: Sampler(GRAPH)] * 3, graphs=graphs, num_workers=1, max_restarts=1
     ) as envs:
         before = envs.reset(seed=0)[0]
-        os.kill(envs.processes[0].pid, signal.SIGKILL)
+        envs.processes[0].kill()
         assert_same(tuple(envs.step([0, 0, 0])[0]), tuple(before))
 
 

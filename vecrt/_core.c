@@ -400,7 +400,8 @@ static bool is_false(PyObject *flag) {
     return flag == Py_False || (Py_TYPE(flag) == &PyBoolArrType_Type && !PyObject_IsTrue(flag));
 }
 
-/* For actions, a leaf of the `shape` is a list: its cells by row, its dtype codes by env, and its own shape. */
+/* For actions, a leaf of the `shape` is a list: its cells by row, its dtype codes by env, and its own shape.
+ */
 static PyObject *load_action(PyObject *shape, PyObject *dtypes, npy_intp row) {
     if (PyList_CheckExact(shape)) {
         PyArrayObject *cells = ARRAY(PyList_GET_ITEM(shape, 0));
@@ -441,7 +442,8 @@ static bool store_result(Stepper *self, npy_intp index, PyObject *result) {
     if (!PyTuple_CheckExact(result) || PyTuple_GET_SIZE(result) != 5) return false;
     if (!is_false(ITEM(result, 2)) || !is_false(ITEM(result, 3))) return false;
     npy_intp slot = self->slots[index];
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->flags); i++) *cell(ITEM(self->flags, i), slot, index) = 0;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->flags); i++)
+        *cell(ITEM(self->flags, i), slot, index) = 0;
     Info *info = (Info *)cell(self->infos, slot, index);
     if (info->size) info->size = 0; /* Only reading leaves the page untouched. */
     return store_reward((double *)cell(self->rewards, slot, index), ITEM(result, 1)) &&
@@ -471,7 +473,8 @@ static PyObject *stepper_run(Stepper *self, PyObject *args) {
     PyObject *envs, *general, *finish;
     Py_ssize_t start;
     if (!PyArg_ParseTuple(args, "O!nOO", &PyList_Type, &envs, &start, &general, &finish)) return NULL;
-    if (start < 0 || PyList_GET_SIZE(envs) != self->count) return PyErr_Format(PyExc_ValueError, "other envs");
+    if (start < 0 || PyList_GET_SIZE(envs) != self->count)
+        return PyErr_Format(PyExc_ValueError, "other envs");
     double before = now();
     for (npy_intp index = start; index < PyList_GET_SIZE(envs); index++) {
         if (self->tasks[index] == SKIP) continue;
@@ -492,9 +495,10 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Stepper *self = create(type, args);
     PyArrayObject *tasks, *slots, *seconds, *progress;
     PyTypeObject *array = &PyArray_Type, *tuple = &PyTuple_Type;
-    if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!", &self->observation, &self->action, tuple,
-                                   &self->dtypes, array, &self->rewards, tuple, &self->flags, array, &self->infos,
-                                   array, &tasks, array, &slots, array, &seconds, array, &progress)) {
+    if (!self ||
+        !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!", &self->observation, &self->action, tuple, &self->dtypes,
+                          array, &self->rewards, tuple, &self->flags, array, &self->infos, array, &tasks,
+                          array, &slots, array, &seconds, array, &progress)) {
         Py_XDECREF(self);
         return NULL;
     }
@@ -507,7 +511,8 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 }
 
 static PyMethodDef stepper_methods[] = {
-    {"run", METHOD(stepper_run), METH_VARARGS, "run(envs, start, general, finish): do the tasks from `start`."},
+    {"run", METHOD(stepper_run), METH_VARARGS,
+     "run(envs, start, general, finish): do the tasks from `start`."},
     {0},
 };
 
@@ -525,11 +530,13 @@ typedef struct {
 } Choice;
 
 static inline char *chosen(PyObject *column, Choice *choice, npy_intp i) {
-    return choice->rows ? cell(column, choice->slots[i], choice->rows[i]) : cell(column, choice->slot, choice->start + i);
+    return choice->rows ? cell(column, choice->slots[i], choice->rows[i])
+                        : cell(column, choice->slot, choice->start + i);
 }
 
 static bool is_vector(PyObject *array, int type) {
-    return PyArray_CheckExact(array) && PyArray_ISCARRAY_RO(ARRAY(array)) && PyArray_TYPE(ARRAY(array)) == type;
+    return PyArray_CheckExact(array) && PyArray_ISCARRAY_RO(ARRAY(array)) &&
+           PyArray_TYPE(ARRAY(array)) == type;
 }
 
 static bool choose(Choice *choice, PyObject *column, PyObject *slots, PyObject *rows) {
@@ -539,9 +546,11 @@ static bool choose(Choice *choice, PyObject *column, PyObject *slots, PyObject *
     if (fits && PySlice_Check(rows)) {
         if (PySlice_Unpack(rows, &start, &stop, &step)) return false;
         *choice = (Choice){.count = stop - start, .start = start, .slot = PyLong_AsSsize_t(slots)};
-        fits = (npy_uintp)choice->slot < limits[0] && 0 <= start && start <= stop && (npy_uintp)stop <= limits[1];
+        fits = (npy_uintp)choice->slot < limits[0] && 0 <= start && start <= stop &&
+               (npy_uintp)stop <= limits[1];
     } else if (fits && is_vector(rows, NPY_INTP) && is_vector(slots, NPY_UINT8)) {
-        *choice = (Choice){PyArray_SIZE(ARRAY(rows)), 0, 0, PyArray_DATA(ARRAY(rows)), PyArray_DATA(ARRAY(slots))};
+        *choice =
+            (Choice){PyArray_SIZE(ARRAY(rows)), 0, 0, PyArray_DATA(ARRAY(rows)), PyArray_DATA(ARRAY(slots))};
         fits = PyArray_SIZE(ARRAY(slots)) == choice->count;
         for (npy_intp i = 0; fits && i < choice->count; i++)
             fits = choice->slots[i] < limits[0] && (npy_uintp)choice->rows[i] < limits[1];
@@ -585,10 +594,12 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *given, *rows, *places;
     PyArrayObject *codes;
     Py_ssize_t count, start = 0, stop, step;
-    if (!PyArg_ParseTuple(args, "OOnO!O!", &given, &rows, &count, &PyList_Type, &places, &PyArray_Type, &codes))
+    if (!PyArg_ParseTuple(args, "OOnO!O!", &given, &rows, &count, &PyList_Type, &places, &PyArray_Type,
+                          &codes))
         return NULL;
     if (PySlice_Check(rows) && PySlice_Unpack(rows, &start, &stop, &step)) return NULL;
-    npy_intp *listed = is_vector(rows, NPY_INTP) && PyArray_SIZE(ARRAY(rows)) == count ? PyArray_DATA(ARRAY(rows)) : NULL;
+    npy_intp *listed =
+        is_vector(rows, NPY_INTP) && PyArray_SIZE(ARRAY(rows)) == count ? PyArray_DATA(ARRAY(rows)) : NULL;
     PyArrayObject *actions = ARRAY(given);
     if (!PyArray_CheckExact(given) || !PyArray_ISCARRAY_RO(actions) || !PyArray_NDIM(actions) || !count ||
         count > MOST_SCATTERED || PyArray_DIM(actions, 0) != count || !(listed || PySlice_Check(rows)))
@@ -596,7 +607,8 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     for (Py_ssize_t code = 0; code < PyList_GET_SIZE(places); code++) {
         PyArrayObject *place = ARRAY(PyList_GET_ITEM(places, code));
         if (PyArray_TYPE(place) != PyArray_TYPE(actions) || PyArray_NDIM(place) != PyArray_NDIM(actions) ||
-            !PyArray_CompareLists(PyArray_DIMS(place) + 1, PyArray_DIMS(actions) + 1, PyArray_NDIM(place) - 1))
+            !PyArray_CompareLists(PyArray_DIMS(place) + 1, PyArray_DIMS(actions) + 1,
+                                  PyArray_NDIM(place) - 1))
             continue;
         npy_intp size = PyArray_NBYTES(actions) / count;
         for (npy_intp i = 0; i < count; i++) {
@@ -611,7 +623,10 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyArray_Descr *dtype_of(char code) {
-    const char *found = strchr(SCALAR_CODES, code == 'x' ? 'l' : code == 'y' ? 'd' : code == 'z' ? '?' : code);
+    const char *found = strchr(SCALAR_CODES, code == 'x'   ? 'l'
+                                             : code == 'y' ? 'd'
+                                             : code == 'z' ? '?'
+                                                           : code);
     return found && *found ? scalar_dtypes[found - SCALAR_CODES] : NULL;
 }
 
@@ -641,7 +656,8 @@ static int add_info(PyObject *infos, PyObject *column, Choice *choice, const cha
 static PyObject *gather_infos(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *column, *slots, *rows;
     Choice choice;
-    if (!PyArg_ParseTuple(args, "OOO", &column, &slots, &rows) || !choose(&choice, column, slots, rows)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOO", &column, &slots, &rows) || !choose(&choice, column, slots, rows))
+        return NULL;
     if (!choice.count || row_bytes(column) != sizeof(Info)) return PyDict_New();
     Info first = *(Info *)chosen(column, &choice, 0);
     if ((uint64_t)first.size > INFO_KEYS || (first.size && first.keys[first.size - 1])) Py_RETURN_NONE;
@@ -698,7 +714,8 @@ static PyObject *cut(PyObject *Py_UNUSED(module), PyObject *args) {
         shape[0] = PyLong_AsSsize_t(PyList_GET_ITEM(lengths, i));
         PyObject *view = NULL;
         if (shape[0] >= 0 && shape[0] <= PyArray_DIM(block, 0) - start)
-            view = new_array(PyArray_DESCR(block), PyArray_NDIM(block), shape, PyArray_BYTES(block) + start * stride);
+            view = new_array(PyArray_DESCR(block), PyArray_NDIM(block), shape,
+                             PyArray_BYTES(block) + start * stride);
         else if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the lengths do not fit the block");
         if (view) PyList_SET_ITEM(views, i, view);
         if (!view || PyArray_SetBaseObject(ARRAY(view), Py_NewRef(block))) Py_CLEAR(views);
@@ -714,12 +731,15 @@ static PyObject *store(PyObject *Py_UNUSED(module), PyObject *args) {
     for (Py_ssize_t i = 0; end >= 0 && i < PyList_GET_SIZE(parts); i++) {
         PyObject *part = PyList_GET_ITEM(parts, i);
         bool is_array = PyArray_Check(part) && PyArray_IS_C_CONTIGUOUS(ARRAY(part));
-        Py_ssize_t size = is_array ? PyArray_NBYTES(ARRAY(part)) : PyBytes_Check(part) ? PyBytes_GET_SIZE(part) : -1;
+        Py_ssize_t size = is_array              ? PyArray_NBYTES(ARRAY(part))
+                          : PyBytes_Check(part) ? PyBytes_GET_SIZE(part)
+                                                : -1;
         if (size < 0 || size > target.len - end) {
             end = -1;
             break;
         }
-        memcpy((char *)target.buf + end, is_array ? PyArray_BYTES(ARRAY(part)) : PyBytes_AS_STRING(part), (size_t)size);
+        memcpy((char *)target.buf + end, is_array ? PyArray_BYTES(ARRAY(part)) : PyBytes_AS_STRING(part),
+               (size_t)size);
         end += size;
     }
     PyBuffer_Release(&target);
@@ -728,16 +748,20 @@ static PyObject *store(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* Where one of these returns None, its input is not usual. */
 static PyMethodDef functions[] = {
-    {"scatter", scatter, METH_VARARGS, "scatter(actions, rows, count, places, codes): put actions on the board."},
+    {"scatter", scatter, METH_VARARGS,
+     "scatter(actions, rows, count, places, codes): put actions on the board."},
     {"gather", gather, METH_VARARGS, "gather(columns, slots, rows): a new array for each column."},
-    {"gather_infos", gather_infos, METH_VARARGS, "gather_infos(column, slots, rows): the batch of like infos."},
-    {"measure", measure, METH_O, "measure(arrays): the lengths and total bytes of arrays that differ in no more."},
+    {"gather_infos", gather_infos, METH_VARARGS,
+     "gather_infos(column, slots, rows): the batch of like infos."},
+    {"measure", measure, METH_O,
+     "measure(arrays): the lengths and total bytes of arrays that differ in no more."},
     {"cut", cut, METH_VARARGS, "cut(block, lengths): views of these lengths, one after another."},
     {"store", store, METH_VARARGS, "store(target, parts, start): copy the parts, and return where they end."},
     {0},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "vecrt._core", .m_size = -1, .m_methods = functions};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "vecrt._core", .m_size = -1,
+                                 .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__core(void) {
     import_array();

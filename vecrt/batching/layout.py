@@ -10,7 +10,8 @@ from vecrt.batching.leaves import ArrayLeaf, children, find_leaves, split
 
 
 class Layout:
-    """The leaves of a space: `fixed` ones, which are arrays, and `ragged` ones, which have no size of their own.
+    """The leaves of a space: `fixed` ones, which are arrays, and `ragged` ones, which have no size of their
+    own.
 
     `build(parts)` nests one value per leaf as the space does.
     """

@@ -79,7 +79,10 @@ def restart_flags(infos: dict[str, Any]) -> Any:
 
 
 class Recorder:
-    """Turns a vector env's results into frames, and those into a `Rollout`. `has_agents` if rows are agents."""
+    """Turns a vector env's results into frames, and those into a `Rollout`.
+
+    `has_agents` if rows are agents.
+    """
 
     def __init__(self, layout: Layout, mode: AutoresetMode, has_agents: bool, mask_key: str | None = None):
         self._layout, self._mode, self._has_agents, self._key = layout, mode, has_agents, mask_key
@@ -166,7 +169,7 @@ class Tally:
     def __init__(self, whole: np.ndarray) -> None:
         self.whole = whole
         self.lengths = np.zeros(len(whole), np.int64)
-        self.returns = np.zeros(len(whole))
+        self.returns: np.ndarray = np.zeros(len(whole))
 
     def count(self, rollout: Rollout) -> Rollout:
         """Return `rollout` with the episodes that ended in it, but not by a restart."""

@@ -31,7 +31,7 @@ class Resident:
 
 @contextlib.contextmanager
 def users_variables() -> Iterator[None]:
-    """Hide the OMP_NUM_THREADS that Ray sets in an actor that started with none, so that workers divide it."""
+    """Hide the OMP_NUM_THREADS that Ray sets where the user has set none, so that workers divide it."""
     rays = (
         None if "OMP_NUM_THREADS" in psutil.Process().environ() else os.environ.pop("OMP_NUM_THREADS", None)
     )
@@ -69,7 +69,8 @@ class Actors:
     def __init__(
         self, actor_class: type, arguments: Callable[[int], tuple[Any, ...]], needs: Needs, most: int
     ) -> None:
-        self._class, self._arguments = ray.remote(actor_class), arguments
+        self._class: Any = ray.remote(actor_class)
+        self._arguments = arguments
         self.placement = Placement(needs, most)
         self.count = self.placement.count
         self._latest: dict[int, Actor] = {}
@@ -105,7 +106,10 @@ class Actors:
         return Loss(loss, "drain" if is_drained else "failure")
 
     def close(self, grace: float) -> None:
-        """Give the actors that have started `grace` seconds to close. Then end them all, and free their room."""
+        """Give the actors that have started `grace` seconds to close.
+
+        Then end them all, and free their room.
+        """
         actors, self._latest = list(self._latest.values()), {}
         if not self.placement.connected:
             return

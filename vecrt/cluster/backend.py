@@ -242,8 +242,8 @@ class RayBackend:
         if self._is_direct:
             self._is_direct = False
             warnings.warn(
-                f"vecrt's steps go through Ray calls, which is several times slower than its direct connection: "
-                f"{reason}. Pass direct=False to choose that yourself.",
+                f"vecrt's steps go through Ray calls, which is several times slower than its direct "
+                f"connection: {reason}. Pass direct=False to choose that yourself.",
                 stacklevel=2,
             )
 

@@ -1,7 +1,8 @@
 """The direct connection between the driver and an actor, over ZeroMQ.
 
-Two secrets pass through Ray. The driver gives the first in ZeroMQ's PLAIN handshake, before which no message is
-accepted. The actor's first message is the second. After that the port admits nobody, and nothing reconnects.
+Two secrets pass through Ray. The driver gives the first in ZeroMQ's PLAIN handshake, before which no message
+is accepted. The actor's first message is the second. After that the port admits nobody, and nothing
+reconnects.
 """
 
 import contextlib
@@ -32,7 +33,7 @@ def _socket(context: "zmq.Context[Any]", endpoint: str) -> "zmq.Socket[Any]":
 
 
 def is_connected(socket: "zmq.Socket[Any]") -> bool:
-    return bool(socket.events & (zmq.POLLIN | zmq.POLLOUT))
+    return bool(int(socket.events) & (zmq.POLLIN | zmq.POLLOUT))
 
 
 class Listener:
@@ -45,7 +46,7 @@ class Listener:
         self._gate.bind("inproc://zeromq.zap.01")
         self._socket = _socket(self._context, host)
         self._socket.plain_server, self._socket.zap_domain = True, b"vecrt"
-        for port in ports or ["*"]:
+        for port in map(str, ports or "*"):
             with contextlib.suppress(zmq.ZMQError):
                 self._socket.bind(f"{host}:{port}")
                 break

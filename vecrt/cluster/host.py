@@ -44,7 +44,8 @@ class Host(Resident):
             self._backend = LocalBackend(shares, options, cores)
 
     def exchange(self, request: bytes) -> list[Any]:
-        """Pass on orders, and return the replies as frames: `every` one or the first, or those within `patience`.
+        """Pass on orders, and return the replies as frames: `every` one or the first, or those within
+        `patience`.
 
         A new `epoch` follows an interrupt in the driver, which then expects one reply from every worker.
         """

@@ -1,4 +1,4 @@
-"""Room for actors: bundles of the enclosing placement group, or of a new one that Ray moves with a lost node."""
+"""Room for actors: bundles of the enclosing placement group, or of a new one."""
 
 import contextlib
 import time
@@ -62,7 +62,9 @@ def bundles(
     resources: dict[str, float] | None = None,
     driver: dict[str, float] | None = None,
 ) -> list[dict[str, float]]:
-    """What a Ray Tune trial must reserve: a bundle for its own code, one CPU by default, and one for each actor."""
+    """What a Ray Tune trial must reserve: a bundle for its own code, one CPU by default, and one for each
+    actor.
+    """
     check_count("num_actors", num_actors, 1, optional=False)
     needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources)
     return [{"CPU": 1} if driver is None else driver, *[needs.bundle for _ in range(num_actors)]]
@@ -116,8 +118,8 @@ class Placement:
         if 0 < count < most and (count < capacity() or had_to_wait or not is_settled):
             why = "other work holds the rest" if count < capacity() else "it may still be scaling up"
             warnings.warn(
-                f"vecrt takes {count} actor{'s' * (count > 1)}, which is all that the cluster has free; {why}. "
-                "Pass num_actors to wait for a number of your choice.",
+                f"vecrt takes {count} actor{'s' * (count > 1)}, which is all that the cluster has free; "
+                f"{why}. Pass num_actors to wait for a number of your choice.",
                 stacklevel=2,
             )
         return max(1, count)
@@ -136,9 +138,10 @@ class Placement:
         time.sleep(_LAG_SECONDS / 2)
         if not _wait(lambda: len(free()) >= (wanted or 1), self._deadline):
             raise RuntimeError(
-                f"the enclosing placement group has no room for {wanted or 1} more actors of {self._needs.bundle}: "
-                f"its bundles are {self._group.bundle_specs}. Reserve vecrt.cluster.bundles(n), where n counts the "
-                "actors of all vector envs in it, and give each its num_actors"
+                f"the enclosing placement group has no room for {wanted or 1} more actors of "
+                f"{self._needs.bundle}: its bundles are {self._group.bundle_specs}. Reserve "
+                "vecrt.cluster.bundles(n), where n counts the actors of all vector envs in it, and give each "
+                "its num_actors"
             )
         return free()[: wanted or most]
 
@@ -153,8 +156,8 @@ class Placement:
         return (
             f"after {needs.placement_timeout} s the cluster has no room for {what} of {needs.bundle}; "
             f"free in all: {free}. Add nodes, lower num_actors or the resources per actor, or raise "
-            "placement_timeout if the cluster grows by itself. A vector env takes all that is free by default: "
-            "to leave room for a second one, give the first a smaller num_actors"
+            "placement_timeout if the cluster grows by itself. A vector env takes all that is free by "
+            "default: to leave room for a second one, give the first a smaller num_actors"
         )
 
     def launch(self, actor_class: Any, index: int, *args: Any) -> Any:

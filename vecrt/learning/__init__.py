@@ -1,7 +1,7 @@
 """Learners on any observation space.
 
-`Architecture`, the rollouts and the agents need only NumPy. The rest needs the extra `torch`, and is imported on
-first use.
+`Architecture`, the rollouts and the agents need only NumPy. The rest needs the extra `torch`, and is imported
+on first use.
 """
 
 import importlib

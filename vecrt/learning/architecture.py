@@ -34,7 +34,10 @@ class Inputs(NamedTuple):
 
 
 class PPOTargets(NamedTuple):
-    """One row per transition. An action has its choices, from 0, and then its real numbers, not yet scaled."""
+    """One row per transition.
+
+    An action has its choices, from 0, and then its real numbers, not yet scaled.
+    """
 
     actions: np.ndarray
     log_probs: np.ndarray
@@ -57,7 +60,10 @@ class CriticTargets(NamedTuple):
 
 
 class ActorTargets(NamedTuple):
-    """With action = tanh(means + exp(log_stds) x noise), lower temperature x log p(action) - slopes . action."""
+    """The loss is temperature x log p(action) - slopes . action.
+
+    The action is tanh(means + exp(log_stds) x noise).
+    """
 
     noise: np.ndarray
     slopes: np.ndarray

@@ -79,13 +79,13 @@ def _check_network(build: Callable[..., Architecture], head: str, layout: Layout
             return Inputs(batch, np.tile(online.get_initial_state(), (len(rows), 1)))
         return Inputs(batch, actions=np.tanh(noise[1, rows])) if head == "critic" else batch
 
-    inputs = inputs_of(np.arange(_ROWS))
+    inputs: Any = inputs_of(np.arange(_ROWS))
     targets = _check_outputs(online.predict(inputs), head, actions, noise)
     if online.network_parameters.memory:
         _check_memory(online, layout, observations)
     if head == "critic":
-        shape = np.shape(online.get_action_gradients(inputs))
-        _expect(shape == inputs.actions.shape, "get_action_gradients returns the shape of the actions")
+        shape = online.get_action_gradients(inputs).shape
+        _expect(shape == (_ROWS, actions.reals), "get_action_gradients returns the shape of the actions")
     _check_weights(online, build("target"))
     halves = [(inputs_of(rows), _rows_of(targets, rows)) for rows in np.split(np.arange(_ROWS), 2)]
     gradients = _check_accumulation(online, inputs, targets, halves)
@@ -120,7 +120,7 @@ def _check_memory(network: Architecture, layout: Layout, observations: Any) -> N
         states = initial
         for row in rows:
             outputs = network.predict(Inputs(take(layout, observations, np.array([row])), states))
-            _expect(np.shape(outputs.get("states")) == initial.shape, "one step returns the new states")
+            _expect(np.shape(outputs.get("states", ())) == initial.shape, "one step returns the new states")
             states = outputs["states"]
             values.append(outputs["values"][0])
     together = network.predict(Inputs(observations, initial.repeat(2, 0), lengths))["values"]

@@ -34,7 +34,7 @@ class Backend(Protocol):
         """Return each `Reply` that is there, after waiting for one or `every` one. It may return early."""
 
     def owing(self) -> list[int]:
-        """Make good what an interrupt left half done, and return the workers whose replies are still to come."""
+        """Make good what an interrupt left half done, and return the workers that still owe a reply."""
 
     def inspect(self, worker: int) -> tuple[int, int]:
         """The worker's process id, and the memory that it has gained."""

@@ -32,7 +32,7 @@ target(*args)
 
 
 class Process(multiprocess.process.BaseProcess):
-    """Unlike its base, it can be started by a daemonic process, such as a pool's, and never runs `__main__`."""
+    """Unlike its base, a daemonic process can start it, and never runs `__main__`."""
 
     _start_method = None
     on_terminate: Callable[[], Any] = dict

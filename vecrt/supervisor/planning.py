@@ -41,8 +41,8 @@ def make_plan(found: Sequence[Description], options: Options, slots: int, any_bo
     board, usable = Board(plan), native.usable_memory()
     if board.slot_start(3) > usable:
         raise MemoryError(
-            f"a batch of {board.size} observations takes {board.slot_bytes / 2**30:.1f} GiB, three are needed, "
-            f"and {usable / 2**30:.1f} GiB of memory are available on this machine and within its cgroup's limit: "
-            "use fewer envs or smaller observations"
+            f"a batch of {board.size} observations takes {board.slot_bytes / 2**30:.1f} GiB, three are "
+            f"needed, and {usable / 2**30:.1f} GiB of memory are available on this machine and within its "
+            "cgroup's limit: use fewer envs or smaller observations"
         )
     return plan

@@ -20,7 +20,7 @@ class Starter:
 
     | Method | A worker is |
     |---|---|
-    | "fork" | Forked from the caller, or, if it may have to be replaced, from a template that is forked once |
+    | "fork" | Forked from the caller or, if it may be replaced, from a template that is forked once |
     | "forkserver" | Forked from a template that starts clean |
     | "spawn" | A new Python |
     """
@@ -91,7 +91,8 @@ class Starter:
             self._has_warned = True
             warnings.warn(
                 f"vecrt starts workers clean, because {reason}. Their envs do not see what this process has "
-                "changed in imported modules, such as patches, defaults and logging: set that up in the factory "
+                "changed in imported modules, such as patches, defaults and logging: set that up in the "
+                "factory "
                 'or in `worker_init`. To choose for yourself, pass context="forkserver" or context="fork".',
                 stacklevel=2,
             )

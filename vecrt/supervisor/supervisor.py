@@ -35,7 +35,9 @@ class _Worker:
 
 
 class Supervisor:
-    """`submit` orders, then `wait` for some or all. An order is retried on rebuilt envs while the budget lasts.
+    """`submit` orders, then `wait` for some or all.
+
+    An order is retried on rebuilt envs while the budget lasts.
 
     Each of the user's calls lies between `begin` and `end`. From its first change until `end` the state is in
     doubt, so an exception at any instruction, such as Ctrl-C, is noticed by the next `begin`. That takes the
@@ -240,7 +242,8 @@ class Supervisor:
             fatal = failure.phase == progress.BUILD or (
                 failure.phase == progress.START and self._is_rebuilding(worker)
             )
-            # A step that came before any reset is the caller's fault, and one that was given up needs no retry.
+            # A step that came before any reset is the caller's fault, and one that was given up needs no
+            # retry.
             is_wanted = order.observes and (state.has_results or not order.steps)
             restartable = fatal or (is_wanted and failure.phase in (progress.STEP, progress.RESET))
         if restartable and not state.has_results and self.backend.retry_clean(worker, error):
@@ -293,7 +296,10 @@ class Supervisor:
             )
 
     def close(self, grace: float = CLOSE_SECONDS, finish: bool = False) -> None:
-        """End the workers. With `finish`, pending orders get half the time first. A forked child ends nothing."""
+        """End the workers.
+
+        With `finish`, pending orders get half the time first. A forked child ends nothing.
+        """
         was_sound, deadline = self.is_sound, monotonic() + grace
         self.is_closed, self._broken, self.board = True, "it is closed", None
         if os.getpid() != self._owner:

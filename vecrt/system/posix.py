@@ -149,7 +149,10 @@ def join_tree(lifeline: Descriptor) -> int:
 
 
 def hold_signals(numbers: Sequence[int] = JOB_SIGNALS) -> Callable[[], Any]:
-    """Block signals in this thread and in the children that it starts. Returns the function that undoes it."""
+    """Block signals in this thread and in the children that it starts.
+
+    Returns the function that undoes it.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     return lambda: signal.pthread_sigmask(signal.SIG_SETMASK, before)
 

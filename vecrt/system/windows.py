@@ -122,7 +122,7 @@ def usable_memory() -> int:
 
 
 def shared_file() -> Descriptor:
-    """Windows keeps a short-lived file in memory while there is enough, and deletes it with its last handle."""
+    """Windows keeps a short-lived file in memory if it can, and deletes it with its last handle."""
     made, path = tempfile.mkstemp(prefix="vecrt")
     os.close(made)
     return _File(os.open(path, os.O_RDWR | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED))

@@ -56,7 +56,8 @@ def seed_list(seed: Seeds, envs: Sequence[int], plan: Plan) -> list[Any]:
         raise TypeError(f"`seed` must be an integer, a list of them, a SeedSequence or None, got {seed!r}")
     if len(seed) != len(envs):
         raise ValueError(
-            f"If seeds are passed as a list the length must match num_envs={len(envs)} but got length={len(seed)}."
+            f"If seeds are passed as a list the length must match num_envs={len(envs)} but got "
+            f"length={len(seed)}."
         )
     return [int(value) if isinstance(value, np.integer) else value for value in seed]
 
@@ -79,7 +80,7 @@ def pickled(name: str, value: Any) -> bytes:
         raise TypeError(f"`{name}` cannot be pickled, so it cannot reach the workers: {error}") from error
 
 
-def env_mask(name: str, mask: Any, plan: Plan, idle: np.ndarray) -> np.ndarray:
+def env_mask(name: str, mask: Any, plan: Plan, idle: Any) -> np.ndarray:
     """Turn a mask of rows into one of envs. It may leave out those rows of an env that are `idle`."""
     n, starts = plan.edges[-1], plan.edges[:-1]
     if not isinstance(mask, np.ndarray):
@@ -93,7 +94,8 @@ def env_mask(name: str, mask: Any, plan: Plan, idle: np.ndarray) -> np.ndarray:
     chosen = np.logical_or.reduceat(mask, starts)
     for env in (chosen & ~np.logical_and.reduceat(mask | idle, starts)).nonzero()[0]:
         raise ValueError(
-            f"`{name}` has only some of the rows {plan.edges[env]} to {plan.edges[env + 1] - 1}, which belong to "
-            f"one {'batched' if plan.kind == 'batched' else 'multi-agent'} env: it takes all of them or none"
+            f"`{name}` has only some of the rows {plan.edges[env]} to {plan.edges[env + 1] - 1}, which "
+            f"belong to one {'batched' if plan.kind == 'batched' else 'multi-agent'} env: it takes all of "
+            "them or none"
         )
     return chosen

@@ -81,8 +81,9 @@ class Base:
             getattr(self, "_finalizer", dict)()
             if isinstance(error, OSError) and error.errno in _LIMIT_ERRORS:
                 error.strerror = (
-                    f"{error.strerror}. This process is limited to {native.describe_limits() or 'what is free'}: "
-                    "raise the limit, or use fewer workers or envs"
+                    f"{error.strerror}. This process is limited to "
+                    f"{native.describe_limits() or 'what is free'}: raise the limit, or use fewer workers or "
+                    "envs"
                 )
             raise
         self._pulse = openmp.Calmer().pulse if options.calm_openmp and self._processes else dict
@@ -172,7 +173,7 @@ class Base:
 
     @supervised
     def set_reset_options(self, options: ResetOptions, indices: Indices = None) -> None:
-        """Give every later autoreset these `options`: a dict, a list with one for each env, or None to clear."""
+        """Give every later autoreset these `options`: a dict, a list of one for each env, or None."""
         if self._plan.kind == "batched":
             raise ValueError("a batched env resets its own rows, so its autoresets cannot be given options")
         if not isinstance(options, list | tuple | None) and not hasattr(options, "keys"):
@@ -273,7 +274,8 @@ class Base:
     def _refuse_ended(self, rows: np.ndarray, how: str) -> None:
         if len(rows):
             raise AssertionError(  # The type that `SyncVectorEnv` raises.
-                f"autoreset is disabled and the episodes of envs {rows.tolist()} have ended: reset them first, {how}"
+                f"autoreset is disabled and the episodes of envs {rows.tolist()} have ended: reset them "
+                f"first, {how}"
             )
 
     def _shut_down(self, timeout: float | None, terminate: bool, finish: bool = False) -> None:

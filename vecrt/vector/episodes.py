@@ -17,7 +17,10 @@ Scenario = tuple[int | None, dict[str, Any] | None]
 
 
 class Episode(NamedTuple):
-    """`info` is the last step's. With several agents as rows, it and `total_reward` have one entry for each."""
+    """`info` is the last step's.
+
+    With several agents as rows, it and `total_reward` have one entry for each.
+    """
 
     total_reward: Any
     length: int
@@ -35,8 +38,8 @@ def run_episodes(
 ) -> list[Episode]:
     """Play each (seed, options) of `episodes` once, and return the results in their order.
 
-    `policy(observations)` gets the whole batch; its actions for envs that are left over are dropped. An episode is
-    cut after `max_steps`, and one that is lost in a restart starts again.
+    `policy(observations)` gets the whole batch; its actions for envs that are left over are dropped. An
+    episode is cut after `max_steps`, and one that is lost in a restart starts again.
     """
     if not callable(policy):
         raise TypeError(f"`policy` must be a function from observations to actions, got {policy!r:.80}")
@@ -51,13 +54,17 @@ def play(
     progress: bool = False,
     watch: Callable[[dict[str, Any], np.ndarray], None] | None = None,
 ) -> list[Episode]:
-    """`act` also learns which rows begin an episode. `watch` gets all infos, and the episode of each env or -1."""
+    """`act` also learns which rows begin an episode.
+
+    `watch` gets all infos, and the episode of each env or -1.
+    """
     scenarios = _checked(envs, episodes)
     check_count("max_steps", max_steps, 1)
     count = len(envs.env_fns)
     width = envs.num_envs // count
     left, results = deque(range(len(scenarios))), dict[int, Episode]()
-    playing, lengths, totals = np.full(count, -1), np.zeros(count, np.int64), [0.0] * count
+    playing, lengths = np.full(count, -1), np.zeros(count, np.int64)
+    totals: list[Any] = [0.0] * count
     is_first, starts, acting = True, np.ones(envs.num_envs, np.bool_), np.ones(envs.num_envs, np.bool_)
     with Progress(console=Console(stderr=True), disable=not progress, auto_refresh=False) as bar:
         task = bar.add_task("episodes", total=len(scenarios))
@@ -85,7 +92,7 @@ def play(
                 restart_flags(infos) & truncated,
                 _alive(envs, infos, terminated | truncated),
             )
-            ended, cut, lost, alive = (each.reshape(count, width).any(1).tolist() for each in flags)
+            ended, cut, lost, alive = (x.reshape(count, width).sum(1) > 0 for x in flags)
             for env in (playing >= 0).nonzero()[0].tolist():
                 rows = env if width == 1 else slice(env * width, (env + 1) * width)
                 totals[env] = totals[env] + rewards[rows].astype(np.float64)
@@ -95,7 +102,7 @@ def play(
                 elif not alive[env] or lengths[env] == max_steps:
                     found = [_info_of(envs, infos, row) for row in range(env * width, (env + 1) * width)]
                     total = totals[env] if np.ndim(totals[env]) else float(totals[env])
-                    is_end = not alive[env] and ended[env] and not (cut[env] and width > 1)
+                    is_end = bool(not alive[env] and ended[env] and not (cut[env] and width > 1))
                     results[int(playing[env])] = Episode(
                         total, int(lengths[env]), is_end, found if found[1:] else found[0]
                     )
@@ -109,8 +116,8 @@ def play(
 def _checked(envs: Any, episodes: Iterable[Scenario]) -> list[Scenario]:
     if not isinstance(envs, AsyncVectorEnv):
         raise TypeError(
-            f"expected a vecrt AsyncVectorEnv or RayVectorEnv, got {type(envs).__name__}: wrap each env instead "
-            "of the vector env"
+            f"expected a vecrt AsyncVectorEnv or RayVectorEnv, got {type(envs).__name__}: wrap each env "
+            "instead of the vector env"
         )
     if not envs.agents and envs.num_envs > len(envs.env_fns):
         raise ValueError("a batched env cannot reset single rows, so it cannot play a list of episodes")

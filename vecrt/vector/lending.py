@@ -22,9 +22,9 @@ _loans: dict[int, tuple["weakref.ref[np.ndarray]", int, set[int]]] = {}
 class Lender:
     """Chooses the slot for each step, and gives the caller what the workers wrote there.
 
-    A large leaf is lent through a copy-on-write mapping of `file`. The caller's edits then stay out of the slot,
-    which a masked reset or a restart may still need, and the slot is not reused while the mapping lives:
-    every view, memoryview or tensor of it keeps it alive.
+    A large leaf is lent through a copy-on-write mapping of `file`. The caller's edits then stay out of the
+    slot, which a masked reset or a restart may still need, and the slot is not reused while the mapping
+    lives: every view, memoryview or tensor of it keeps it alive.
     """
 
     def __init__(self, board: Board, file: Any, copy: bool) -> None:
@@ -67,7 +67,9 @@ class Lender:
         ]
 
     def close(self) -> None:
-        """Free the slots that the caller cannot see: a loan, or any process forked since, keeps the file open."""
+        """Free the slots that the caller cannot see: a loan, or any process forked since, keeps the file
+        open.
+        """
         board = self._board
         if self._copy and self._file is not None and os.getpid() == self._owner:
             for slot in set(range(board.plan.slots)) - self._taken():

@@ -87,7 +87,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         self._usual = dict.fromkeys(range(self.num_workers), Order())
         slots = range(lending.SLOTS)
         self._all_step = [
-            [np.repeat(np.uint8([STEP, x, last]), self._count).tobytes() for x in slots] for last in slots
+            [np.array([STEP, x, last], np.uint8).repeat(self._count).tobytes() for x in slots]
+            for last in slots
         ]
         self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
         self._timeout: tuple[int, float] | None = (
@@ -105,7 +106,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         return self.get_attr("np_random")
 
     def step(self, actions: Any, mask: np.ndarray | None = None) -> StepResult:
-        """Step every env, or those in `mask`. Returns observations, rewards, terminations, truncations and infos.
+        """Step every env, or those in `mask`.
+
+        Returns observations, rewards, terminations, truncations and infos.
 
         An env outside the mask keeps its observation, with reward 0 and no flag.
         """
@@ -221,8 +224,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     ) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `mask` or `options["reset_mask"]`.
 
-        An integer seeds env i with `seed + i`, and a `SeedSequence` gives each an independent stream. A list of
-        seeds or of options has one entry for each env.
+        An integer seeds env i with `seed + i`, and a `SeedSequence` gives each an independent stream. A list
+        of seeds or of options has one entry for each env.
         """
         before = self._supervisor.submissions
         try:
@@ -246,7 +249,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             chosen = self._env_mask(name, mask)
             if not chosen.any():
                 raise ValueError(
-                    f"`{name}` must contain a boolean array with at least one True value, got reset_mask={mask}"
+                    f"`{name}` must contain a boolean array with at least one True value, got "
+                    f"reset_mask={mask}"
                 )
             resets = {env: reset for env, reset in resets.items() if chosen[env]}
         self._check_may_keep(resets)
@@ -322,7 +326,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         return self._results(self._choose(None), self._wait("call", timeout))
 
     def _settle(self, call: str, drops: bool = False) -> None:
-        """A call that moves the envs on `drops` a step that timed out. Any other leaves it to be waited for."""
+        """A call that moves the envs on `drops` a step that timed out.
+
+        Any other leaves it to be waited for.
+        """
         supervisor, patience = self._supervisor, None
         waiting = supervisor.activity
         if (

@@ -36,12 +36,13 @@ class _Arrival:
 class Pool(Base):
     """Steps each env as soon as it has an action, and returns the first `batch_size` rows that are ready.
 
-    It follows EnvPool's convention: `infos["env_id"]` has each row's number, from 0 to `num_envs`, and the first
-    result of an env is its reset, with reward 0. Envs are handed out in the order in which they became ready, so
-    none starves, and an env's rows come together. `observation_space` and `action_space` describe one batch.
+    It follows EnvPool's convention: `infos["env_id"]` has each row's number, from 0 to `num_envs`, and the
+    first result of an env is its reset, with reward 0. Envs are handed out in the order in which they became
+    ready, so none starves, and an env's rows come together. `observation_space` and `action_space` describe
+    one batch.
 
-    With `episode_statistics`, `infos["episode"]` has the return "r", length "l" and seconds "t" of the episodes
-    that end. The other keywords are those of `AsyncVectorEnv`.
+    With `episode_statistics`, `infos["episode"]` has the return "r", length "l" and seconds "t" of the
+    episodes that end. The other keywords are those of `AsyncVectorEnv`.
     """
 
     def __init__(
@@ -70,8 +71,8 @@ class Pool(Base):
             raise ValueError(f"`batch_size` is {size}, but there are only {self.num_envs} envs")
         if size < self.num_envs and (sizes[1:] or size % sizes[0]):
             raise ValueError(
-                f"an env's rows come together, so every env needs as many, and `batch_size` must be a multiple of "
-                f"that: got {size}, for envs of {' or '.join(map(str, sizes))} rows"
+                f"an env's rows come together, so every env needs as many, and `batch_size` must be a "
+                f"multiple of that: got {size}, for envs of {' or '.join(map(str, sizes))} rows"
             )
         return size
 

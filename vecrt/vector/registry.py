@@ -1,8 +1,10 @@
 """Vector envs from registered ids."""
 
+import contextlib
 import copy
 import functools
 import importlib
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,8 +31,8 @@ def make_vec(
 ) -> AsyncVectorEnv:
     """`gymnasium.make_vec`, but the default mode is "async". `vector_kwargs` go to `AsyncVectorEnv`.
 
-    "sync" steps the envs in the caller. "vector_entry_point" gives each worker one batched env with its share of
-    the rows. `id` may be `module:Id`, which imports the module first.
+    "sync" steps the envs in the caller. "vector_entry_point" gives each worker one batched env with its share
+    of the rows. `id` may be `module:Id`, which imports the module first.
     """
     spec = copy.deepcopy(id if isinstance(id, EnvSpec) else _find_spec(id))
     kwargs, spec.kwargs = spec.kwargs, {}
@@ -55,7 +57,7 @@ def make_vec(
         ]
     else:
         factories = [functools.partial(_make, source, tuple(wrappers), kwargs)] * num_envs
-    in_caller = {"num_workers": 0} if mode is VectorizeMode.SYNC else {}
+    in_caller: dict[str, Any] = {"num_workers": 0} if mode is VectorizeMode.SYNC else {}
     envs = AsyncVectorEnv(factories, **in_caller | vector_kwargs)
     given = {"num_envs": num_envs != 1 and num_envs, "vector_kwargs": vector_kwargs, "wrappers": wrappers}
     spec.kwargs = kwargs | {"vectorization_mode": mode.value} | {name: x for name, x in given.items() if x}
@@ -80,17 +82,17 @@ def _find_spec(id: str) -> EnvSpec:
 def factory_for(
     id: str | EnvSpec | Factory, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]
 ) -> Factory:
-    """Return a factory for an id, a function or `module:function`. An unknown name fails before any worker starts."""
+    """Return a factory for an id, a function or `module:function`.
+
+    An unknown name fails before any worker starts.
+    """
     if isinstance(id, str):
         try:
             _find_spec(id)
         except gymnasium.error.Error:
-            module, _, name = id.rpartition(":")
-            found = functools.reduce(
-                lambda x, part: getattr(x, part, None),
-                name.split("."),
-                module and importlib.import_module(module),
-            )
+            found = None
+            with contextlib.suppress(AttributeError, ValueError):
+                found = pkgutil.resolve_name(id) if ":" in id else None
             if not callable(found):
                 raise
             id = found

@@ -25,9 +25,8 @@ def _empty(space: spaces.Space[Any]) -> Any:
     if isinstance(space, spaces.Graph):
         if space.edge_space is None:
             return spaces.GraphInstance(_no_rows(space.node_space), None, None)
-        return spaces.GraphInstance(
-            *map(_no_rows, (space.node_space, space.edge_space)), np.zeros((0, 2), np.int32)
-        )
+        links = np.zeros((0, 2), np.int32)
+        return spaces.GraphInstance(_no_rows(space.node_space), _no_rows(space.edge_space), links)
     if isinstance(space, spaces.Sequence):
         return _no_rows(space.feature_space) if space.stack else ()
     if isinstance(space, spaces.OneOf):
@@ -66,7 +65,8 @@ class AgentRows(Layered):
         for agent, space in zip(self.agents, found):
             if not same_space(found[0], space):
                 raise ValueError(
-                    f"agents can be rows only if their spaces are equal, but {self.agents[0]!r} has {found[0]} "
+                    f"agents can be rows only if their spaces are equal, but {self.agents[0]!r} has "
+                    f"{found[0]} "
                     f'and {agent!r} has {space}: pass agents="dict"'
                 )
         return found[0]

@@ -152,7 +152,7 @@ class Board:
         return sent
 
     def divide_sent(self, sent: dict[int, Any], envs: Iterable[int]) -> dict[int, bytes]:
-        """Give each of `envs`, whose rows `put_actions` got in this order, its part of what has to be sent."""
+        """Give each of `envs`, whose rows `put_actions` got in this order, its part of `sent`."""
         payloads, stop, edges = {}, 0, self.plan.edges
         for env in envs if sent else ():
             start, stop = stop, stop + edges[env + 1] - edges[env]
@@ -170,7 +170,7 @@ class Board:
         ]
 
     def get_like_actions(self, rows: slice) -> list[Any]:
-        """`get_actions` for several envs at once, or nothing if they differ in dtype, as they may in a pool."""
+        """`get_actions` for several envs at once, or nothing if they differ in dtype, as in a pool."""
         codes = [set(own[rows].tobytes()) for own in self.action_codes]
         is_alike = all(len(own) == 1 and SENT not in own for own in codes)
         return self.get_actions(rows, None) if is_alike and None not in self._shapes else []

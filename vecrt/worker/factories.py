@@ -36,7 +36,8 @@ class Factories:
     def freeze(self, specs: dict[str, bytes], for_child: bool) -> None:
         """That also lets the classes they use come back as themselves.
 
-        With `for_child` they may hold the queues and shared values of `multiprocessing`, which need `handles`.
+        With `for_child` they may hold the queues and shared values of `multiprocessing`, which need
+        `handles`.
         """
         if self._live is None or self._pickled:
             return

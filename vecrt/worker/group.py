@@ -231,7 +231,9 @@ class Group:
         )
 
     def report(self, enclosure: bytes = b"") -> list[Any]:
-        """The message with the ragged values of the envs that had a task, and the infos that are not sent yet."""
+        """The message with the ragged values of the envs that had a task, and the infos that are not sent
+        yet.
+        """
         encoder, columns = Encoder(), []
         if self._ragged:
             done = [record for record, task in zip(self.records, self._tasks) if task]
@@ -252,7 +254,7 @@ class Group:
     def rebuild(self, replacements: dict[int, Replacement]) -> None:
         """Replace envs. The next step of each reports the loss, and its next reset takes the new seed."""
         self._unbuilt.update(replacements)
-        finished = {}
+        finished: dict[int, Result] = {}
         for name, *entry in self._progress.read():
             finished = {**finished, entry[0]: entry[1]} if name == "finished" else {}
         for index, replacement in list(self._unbuilt.items()):

@@ -94,9 +94,8 @@ class Origin:
         for name in self.generators.keys() & sys.modules.keys() - done:
             words = np.random.SeedSequence(self.generators[name], spawn_key=stream).generate_state(2)
             if name == "numpy":
-                np.random.seed(
-                    words if type(np.random.get_bit_generator()) is np.random.MT19937 else words[0]
-                )
+                is_usual = np.random.get_state(legacy=False)["bit_generator"] == "MT19937"
+                np.random.seed(words if is_usual else words[0])
             else:
                 getattr(sys.modules[name], "seed" if name == "random" else "manual_seed")(
                     int(words.view(np.uint64)[0])

@@ -49,8 +49,8 @@ def record_for(index: int, env: Any, agents: str, mode: AutoresetMode) -> Record
     bases = {base.__name__ for base in type(env).__mro__ if base.__module__.startswith("pettingzoo")}
     if "AECEnv" in bases:
         raise TypeError(
-            "this is a PettingZoo AEC env, whose agents take turns. Use its module's `parallel_env`, or convert "
-            "it with pettingzoo.utils.aec_to_parallel or turn_based_aec_to_parallel"
+            "this is a PettingZoo AEC env, whose agents take turns. Use its module's `parallel_env`, or "
+            "convert it with pettingzoo.utils.aec_to_parallel or turn_based_aec_to_parallel"
         )
     if "ParallelEnv" in bases:
         return Record(index, AgentDict(env) if agents == "dict" else AgentRows(env))

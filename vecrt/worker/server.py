@@ -127,8 +127,10 @@ class Server:
             share_equal([getattr(x, name) for x in kinds]) for name in ("observation_space", "action_space")
         ]
         found = [
-            Description(kind.name, kind.size, *own, kind.reward_space, kind.agents, snapshots.signature(kind))
-            for kind, *own in zip(kinds, *spaces)
+            Description(
+                kind.name, kind.size, seen, done, kind.reward_space, kind.agents, snapshots.signature(kind)
+            )
+            for kind, seen, done in zip(kinds, *spaces)
         ]
         first_env = kinds[0].env
         traits = dict(getattr(first_env, "metadata", {})), getattr(first_env, "render_mode", None)
@@ -168,10 +170,9 @@ class Server:
         )
 
     def set(self, envs: list[int], name: str, values: list[bytes]) -> list[Any]:
-        records = self._visit(envs, f"set_attr({name!r})")
-        return self._answer(
-            each.kind.set(name, pickling.loads(value)) for each, value in zip(records, values)
-        )
+        for record, value in zip(self._visit(envs, f"set_attr({name!r})"), values):
+            record.kind.set(name, pickling.loads(value))
+        return self._answer([None] * len(envs))
 
     def set_options(self, envs: list[int], values: list[bytes | None]) -> list[Any]:
         for env, value in zip(envs, values):
@@ -187,7 +188,10 @@ class Server:
         message: bytes,
         is_first: bool,
     ) -> list[Any]:
-        """Rebuild envs, then finish the order `message`. If they had never run, that `is_first` and no restart."""
+        """Rebuild envs, then finish the order `message`.
+
+        If they had never run, that `is_first` and no restart.
+        """
         self._progress.take_over(journal)
         time.sleep(delay)
         if self._board is None:

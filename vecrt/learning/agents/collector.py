@@ -26,7 +26,9 @@ class Collector:
         self._envs, n = envs, envs.num_envs
         self._mode = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         observations, infos = envs.reset(seed=seed)
-        self._agents = len(getattr(envs.unwrapped, "agents", ())) if np.ndim(infos.get("alive")) == 1 else 0
+        self._agents = (
+            len(getattr(envs.unwrapped, "agents", ())) if np.ndim(infos.get("alive", 0)) == 1 else 0
+        )
         self._recorder = Recorder(
             Layout(envs.single_observation_space), self._mode, self._agents > 0, mask_key
         )

@@ -63,7 +63,7 @@ def _checked(document: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"unknown key {key!r}; {_advice(name)}")
         if name in values:
             raise ValueError(f"`{name}` is set twice")
-        kind = _KINDS[name]
+        kind: Any = _KINDS[name]
         if (
             kind in (int, float)
             and type(value) in (int, float)
@@ -71,7 +71,7 @@ def _checked(document: dict[str, Any]) -> dict[str, Any]:
             and kind(value) == value
         ):
             value = kind(value)  # Such as 1e6.
-        if type(value) is not kind or (kind is list and not all(isinstance(each, str) for each in value)):
+        if type(value) is not kind or (isinstance(value, list) and set(map(type, value)) - {str}):
             raise ValueError(f"`{key}` must be {_WORDS[kind]}, got {value!r:.60}")
         values[name] = value
     for name in _VECTOR_KEYS.keys() & values.keys():

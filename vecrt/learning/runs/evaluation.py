@@ -145,7 +145,10 @@ def _score(
 
 
 class Evaluator:
-    """The callback behind `eval_every`. The best agent has the highest return, by the env's count if it has one."""
+    """The callback behind `eval_every`.
+
+    The best agent has the highest return, by the env's count if it has one.
+    """
 
     def __init__(self, folder: RunFolder, settings: Settings, job: Job) -> None:
         self._folder, self._settings, self._job, self._steps = folder, settings, job, job.first_step

@@ -61,7 +61,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, resume: bool) -> Iterator[bool]:
-        """Keep other trainers out, and yield whether there is a run. A new one needs an empty folder or none."""
+        """Keep other trainers out, and yield whether there is a run.
+
+        A new one needs an empty folder or none.
+        """
         if self.path.is_file():
             raise FileExistsError(f"{self.path} is a file: choose a folder for the run")
         self._check(resume)

@@ -35,7 +35,7 @@ def _is_number(value: Any) -> bool:
 
 
 class InfoLog(VectorWrapper):
-    """Keeps the envs' episode statistics, and the last value that each episode gave for success and `keys`."""
+    """Keeps the envs' episode statistics, and each episode's last value for success and `keys`."""
 
     def __init__(self, envs: VectorEnv[Any, Any, Any], keys: Sequence[str]) -> None:
         super().__init__(envs)

@@ -71,7 +71,7 @@ class Settings:
                 ) from None
 
     def parameters(self) -> AgentParameters:
-        kinds = ALGORITHMS[self.algo][1], NetworkParameters
+        kinds: tuple[Any, ...] = ALGORITHMS[self.algo][1], NetworkParameters
         given = kinds[0].network_defaults | self.hyperparameters
         if isinstance(given.get("ignore"), str | int):
             given["ignore"] = str(given["ignore"]).split(",")
