@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import vecrt
 from tests.checks import assert_same, without_core
-from tests.envs import GRAPH, box
+from tests.envs import GRAPH, Counter, box
 from vecrt.batching.compiled import core
 
 pytestmark = pytest.mark.skipif(core is None and not os.environ.get("CI"), reason="the core is not built")
@@ -142,3 +142,39 @@ def test_steps_leak_no_reference(steps):
             gc.collect()
             counts.append(np.array([*map(sys.getrefcount, watched), sys.getallocatedblocks()]))
     assert abs(counts[1] - counts[0]).max() < 100
+
+
+def test_nobody_can_tell_that_wrappers_are_skipped(monkeypatch):
+    def rewards(envs, steps=1):
+        return [envs.step(np.array([step % 2]))[1][0] for step in range(steps)]
+
+    def double(layer):
+        step = layer.step
+        layer.step = lambda action: ((result := step(action))[0], 2 * result[1], *result[2:])
+
+    with vecrt.make_vec("CartPole-v1", 1, max_episode_steps=9) as envs:
+        envs.reset(seed=0)
+        assert rewards(envs, 4) == [1] * 4 and envs.get_attr("checked_step") == (True,)
+        assert envs.apply(lambda env: (env._elapsed_steps, type(env.env).__name__)) == (
+            (4, "OrderEnforcing"),
+        )
+        envs.apply(lambda env: double(env.env.env))
+        assert rewards(envs, 7) == [2] * 5 + [0, 2]
+    step = gymnasium.wrappers.OrderEnforcing.step
+    monkeypatch.setattr(
+        gymnasium.wrappers.OrderEnforcing, "step", lambda *args: (step(*args)[0], 5.0, False, False, {})
+    )
+    with vecrt.make_vec("CartPole-v1", 1, "sync") as envs:
+        envs.reset(seed=0)
+        assert rewards(envs, 4) == [5] * 4
+
+
+def test_an_env_may_replace_its_own_step():
+    class Fickle(Counter):
+        def step(self, action):
+            self.step = lambda action: (self.observe(), 7.0, False, False, {})
+            return super().step(action)
+
+    with vecrt.AsyncVectorEnv([Fickle]) as envs:
+        envs.reset()
+        assert [envs.step(np.array([0]))[1][0] for _ in range(3)] == [1, 7, 7]

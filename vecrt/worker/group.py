@@ -157,9 +157,9 @@ class Group:
             self._info_sizes[slot, record.row] = 0
             record.direct = None if waits else record.direct or self._direct(record)
 
-    def _direct(self, record: Record) -> Callable[[Any], Any]:
-        step = record.kind.env.step
-        return functools.partial(self._drawing, record, step) if record.in_place else step
+    def _direct(self, record: Record) -> Callable[[Any], Any] | None:
+        step = record.kind.known_step or record.kind.find_step()
+        return functools.partial(self._drawing, record, step) if step and record.in_place else step
 
     def _drawing(self, record: Record, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call `function` while the env's observation buffer is its own row."""
@@ -286,7 +286,7 @@ class Group:
             options = {} if record.options is None else {"options": pickling.loads(record.options)}
             record.kind.reset(seed=record.seed, **options)  # Its autoreset repeats this one.
             record.is_blank = False
-        record.direct = None  # The call may replace `step`.
+        record.direct = record.kind.known_step = None  # The call may replace `step`.
         return record
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 A kind's `step` returns (observation, reward, terminated, truncated, info), each in the kind's own form.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import gymnasium
@@ -15,6 +16,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.records import InfoWriter
 from vecrt.worker.board import Board, Rows
+from vecrt.worker.shortcut import shortcut
 
 Result = tuple[Any, Any, Any, Any, Any]
 
@@ -51,6 +53,7 @@ class Single:
     size = 1
     agents: tuple[Any, ...] = ()
     reward_space: spaces.Box | None = None
+    known_step: Callable[[Any], Any] | None = None  # Whatever may change the wrappers must clear it.
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -76,9 +79,12 @@ class Single:
 
     def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
         """`actions` has a batch for each leaf of `layout`, in which this env's rows start `at`."""
-        return self.env.step(
-            layout.build([leaf[at] for leaf in actions]) if layout.is_nested else actions[0][at]
-        )
+        action = layout.build([leaf[at] for leaf in actions]) if layout.is_nested else actions[0][at]
+        return (self.known_step or self.find_step() or self.env.step)(action)
+
+    def find_step(self) -> Callable[[Any], Any] | None:
+        self.known_step = shortcut(self.env)
+        return self.known_step
 
     def is_over(self, result: Result) -> Any:
         """Whether the env has to be reset after the step that it has just taken."""

@@ -82,7 +82,7 @@ def restore(record: Record, data: bytes) -> Rows:
         _put_state(layer, state)
     for name, value in zip(_RECORDED, fields):
         setattr(record, name, value)
-    record.direct = record.finished = None
+    record.direct = record.kind.known_step = record.finished = None
     return rows
 
 

@@ -1,0 +1,56 @@
+"""Stepping past the two wrappers of `gymnasium.make` that only check an env's first steps."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium import Wrapper
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+# Every name that each `step` may use. A patched one, or that of a later Gymnasium that does more, has others.
+_NAMES = {
+    Wrapper: {"env", "step"},
+    TimeLimit: {"env", "step", "_elapsed_steps", "_max_episode_steps"},
+    OrderEnforcing: {"step", "super", "_has_reset", "ResetNeeded"},
+    PassiveEnvChecker: {
+        *("env", "step", "checked_step", "checked_data_reuse", "_previous_data"),
+        *("env_step_passive_checker", "env_data_reuse_passive_checker"),
+    },
+}
+_READY = ("_has_reset", "checked_step", "checked_data_reuse")
+
+
+class _Twin:
+    """Shares a `TimeLimit`'s attributes, but for `env`. So the wrappers themselves stay as they are."""
+
+    __slots__ = ("__dict__", "env")
+    env: Any
+
+
+def _is_known(kind: type) -> bool:
+    code = getattr(vars(kind).get("step"), "__code__", None)
+    return bool(code and code.co_qualname == f"{kind.__name__}.step" and set(code.co_names) <= _NAMES[kind])
+
+
+def _is_plain(layer: Any, *kinds: type) -> bool:
+    return type(layer) in kinds and "step" not in vars(layer) and _is_known(type(layer))
+
+
+def _step(env: Any, action: Any) -> Any:
+    return env.step(action)  # Looked up each time, since an env may replace its own.
+
+
+def shortcut(env: Any) -> Callable[[Any], Any] | None:
+    """A function that does what `env.step` does, or None while those wrappers still have work.
+
+    It saves three calls, which is a tenth of a step of CartPole.
+    """
+    if not _is_plain(env, TimeLimit) or not _is_known(Wrapper):
+        return functools.partial(_step, env)
+    twin = _Twin()
+    twin.__dict__, twin.env = vars(env), env.env
+    while _is_plain(twin.env, OrderEnforcing, PassiveEnvChecker):
+        if not all(vars(twin.env).get(name, True) for name in _READY):
+            return None
+        twin.env = twin.env.env
+    return TimeLimit.step.__get__(twin)
