@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import os
 import pickle
+import random
 from typing import Annotated
 
 import gymnasium
 import numpy as np
+import pygame
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
@@ -137,6 +140,63 @@ def test_the_steps_after_a_restore_are_equal_bit_for_bit(name):
         for target in (envs, new):
             assert_same(target.restore(states), last)
             assert_same([target.step(action) for action in actions[13:]], expected)
+
+
+def test_a_randomized_model_and_pygames_values_are_part_of_the_state():
+    class Randomized(gymnasium.Wrapper):
+        def reset(self, **arguments):
+            result, model = super().reset(**arguments), self.unwrapped.model
+            model.body_mass[1:], model.opt.timestep = self.np_random.uniform([1, 0.001], [8, 0.003])
+            self.box = pygame.Rect(self.np_random.integers(1000), 0, 1, 1)
+            return result
+
+    with vecrt.make_vec("Hopper-v5", 2, wrappers=[Randomized]) as envs:
+        envs.reset(seed=0)
+        envs.restore(envs.snapshot([0]), [1])
+        assert_same(*envs.step(np.ones((2, 3)))[0])
+        assert_same(*envs.get_attr("box"))
+
+
+def test_a_state_does_not_fit_an_env_with_other_spaces():
+    with vecrt.make_vec("FrozenLake8x8-v1") as large, vecrt.make_vec("FrozenLake-v1") as small:
+        large.reset()
+        with pytest.raises(ValueError, match=r"Discrete\(64\).*Discrete\(16\)"):
+            small.restore(large.snapshot())
+
+
+@pytest.mark.parametrize("taken", [2, 4])
+def test_a_pools_statistics_leave_out_a_restored_episode(taken):
+    with vecrt.Pool(counters(1, length=4), episode_statistics=True) as pool:
+        pool.async_reset(), pool.recv()
+        [pool.step([0], [0]) for _ in range(taken)]
+        pool.restore(pool.snapshot()), pool.recv()
+        found = [infos["episode"] for _ in range(9) if "episode" in (infos := pool.step([0], [0])[4])]
+    assert [(each["r"][0], each["l"][0]) for each in found] == [(4, 4)]
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (np.random.default_rng, lambda rng: rng.random()),
+        (np.random.RandomState, lambda rng: rng.rand()),
+        (random.Random, lambda rng: rng.random()),
+        (lambda seed: torch.Generator().manual_seed(seed), lambda rng: float(torch.rand((), generator=rng))),
+    ],
+    ids=["Generator", "RandomState", "Random", "torch"],
+)
+def test_a_policy_draws_other_numbers_in_each_worker_and_call_and_may_edit_its_input(make, draw):
+    def actions(envs, rng):
+        def policy(observations):
+            observations *= 0
+            return np.float32([[draw(rng)]])
+
+        rollouts = [envs.rollout(policy, 2) for _ in range(2)]
+        assert all(each.observations.all() for each in rollouts)
+        return np.ravel([each.actions for each in rollouts]).tolist()
+
+    with vecrt.AsyncVectorEnv([lambda: Sampler(box(1), box(1))] * 2, num_workers=2) as envs:
+        envs.reset(seed=0)
+        assert len(set(first := actions(envs, make(0)))) == 8 and first == actions(envs, make(0))
 
 
 def test_what_cannot_be_saved_or_restored_is_refused_and_changes_nothing():

@@ -160,22 +160,25 @@ EXACT = {
 @pytest.mark.parametrize("name", EXACT)
 def test_a_paused_or_terminated_run_ends_as_if_it_had_not_been(name, tmp_path):
     env, settings = EXACT[name]
-    train = functools.partial(learning.train, env, steps=500, num_envs=3, **settings)
+    train = functools.partial(learning.train, env, steps=400, num_envs=3, **settings)
     train(tmp_path / "whole")
     train(tmp_path / "parts", exact_resume=True, stop_after=100, **INLINE)
-    before, caught = (
-        signal.signal(signal.SIGTERM, lambda *_: caught.append(len(rows_of(tmp_path / "parts")))),
-        [],
-    )
+    before = [
+        signal.signal(*pair)
+        for pair in [(signal.SIGTERM, lambda *_: sys.exit()), (signal.SIGUSR1, lambda *_: None)]
+    ]
     try:
-        train(
-            tmp_path / "parts",
-            exact_resume=True,
-            callbacks=[lambda run: run.steps > 250 and signal.raise_signal(signal.SIGTERM)],
-        )
+        with pytest.raises(SystemExit):
+            train(
+                tmp_path / "parts",
+                exact_resume=True,
+                callbacks=[
+                    lambda run: signal.raise_signal(signal.SIGTERM if run.steps > 200 else signal.SIGUSR1)
+                ],
+            )
     finally:
-        signal.signal(signal.SIGTERM, before)
-    assert len(caught) == 1 and 250 < int(rows_of(tmp_path / "parts")[caught[0] - 1]["steps"]) < 350
+        list(map(signal.signal, (signal.SIGTERM, signal.SIGUSR1), before))
+    assert 200 < int(rows_of(tmp_path / "parts")[-1]["steps"]) <= 250
     train(tmp_path / "parts", exact_resume=True)
     assert_same(learned(tmp_path / "parts"), learned(tmp_path / "whole"))
 
@@ -373,3 +376,24 @@ def test_a_space_that_cannot_be_exported_is_named(tmp_path):
     with pytest.raises(TypeError, match=r"observation\['net'\] is a Graph"):
         learning.export(tmp_path, tmp_path / "policy.onnx", env=env)
     assert not (tmp_path / "policy.onnx").exists()
+
+
+def test_a_policy_that_is_more_than_its_model_is_not_exported(tmp_path):
+    class Shifted(learning.TorchArchitecture):
+        def predict(self, inputs):
+            return (outputs := super().predict(inputs)) | {"means": outputs["means"] + 0.5}
+
+    learning.train("Pendulum-v1", tmp_path, steps=1, **QUICK)
+    with pytest.raises(TypeError, match="Shifted does not act as its `model`"):
+        learning.export(tmp_path, tmp_path / "policy.onnx", architecture=Shifted)
+
+
+def test_a_batched_env_trains_and_is_refused_for_evaluation_at_the_start(tmp_path):
+    train = functools.partial(
+        learning.train, lambda: gymnasium.make_vec("CartPole-v1", 4), steps=100, **QUICK
+    )
+    train(tmp_path / "run")
+    assert int(rows_of(tmp_path / "run")[0]["steps"]) > 2 * 16 * 3
+    with pytest.raises(ValueError, match="cannot play or evaluate"):
+        train(tmp_path / "other", eval_every=50)
+    assert not (tmp_path / "other").exists()

@@ -192,6 +192,12 @@ def test_memory_is_cleared_by_episode_ends_and_restarts_and_lasts_across_rollout
         assert envs.stats()[0].restarts
 
 
+def test_each_collector_has_its_own_memory():
+    first, second = (SyncVectorEnv(counters(1)) for _ in range(2))
+    agent, collectors = remembering(first, 2), [Collector(first), Collector(second)]
+    assert [agent.collect(collectors[which]).samples.states[0, 0] for which in (0, 0, 1, 0)] == [0, 2, 0, 4]
+
+
 def test_an_agent_that_comes_back_has_a_new_memory():
     with vecrt.AsyncVectorEnv([Visitors], graphs="packed") as envs:
         samples = remembering(envs, 6).collect(Collector(envs)).samples

@@ -66,6 +66,16 @@ def test_resuming_keeps_all_state_and_goes_on(run):
     assert RunFolder(run).read_checkpoint()["optimizer"]["step"] > state["optimizer"]["step"]
 
 
+def test_a_loaded_agent_can_learn_on(run):
+    envs = gymnasium.make_vec("CartPole-v1", 2, "sync")
+    agent = learning.load_agent(
+        run, learning.SpacesDefinition(envs.single_observation_space, envs.single_action_space)
+    )
+    before = agent.network.get_weights()[0]
+    agent.learn([agent.collect(learning.Collector(envs, 0))])
+    assert (agent.network.get_weights()[0] != before).any()
+
+
 def test_one_seed_gives_one_result_for_any_worker_count(run, tmp_path):
     learning.train(
         "CartPole-v1", tmp_path / "again", steps=100, **{**QUICK, "vector_kwargs": {"num_workers": 2}}
@@ -98,6 +108,7 @@ def test_a_run_is_not_overwritten_or_changed_by_accident(run, arguments, message
         ({"wrappers": ["TimeLimit(max_episode_steps=int(5))"]}, "with literals"),
         ({"mask_key": "mask"}, "`mask_key` is 'mask'"),
         ({"steps": 0}, "`steps` must be"),
+        ({"hyperparameters": {"gamma": False}}, "`gamma` is not a switch"),
         ({"seed": 10**22}, "`seed` must be below"),
         ({"hyperparameters": parse_pairs("--set", ["gamma={[1]}"])}, r"`gamma`.*'{\[1\]}'"),
         ({"algo": "dqn", "hyperparameters": {"memory": "gru"}}, "`memory` is for PPO"),

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pickle import PicklingError
 from typing import Any
 
@@ -73,9 +73,9 @@ def option_list(options: ResetOptions, count: int) -> list[Any]:
     return list(options)
 
 
-def pickled(name: str, value: Any) -> bytes:
+def pickled(name: str, value: Any, dumps: Callable[[Any], bytes] = pickling.dumps) -> bytes:
     try:
-        return pickling.dumps(value)
+        return dumps(value)
     except (PicklingError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"`{name}` cannot be pickled, so it cannot reach the workers: {error}") from error
 

@@ -120,7 +120,9 @@ def _checked(envs: Any, episodes: Iterable[Scenario]) -> list[Scenario]:
             "instead of the vector env"
         )
     if not envs.agents and envs.num_envs > len(envs.env_fns):
-        raise ValueError("a batched env cannot reset single rows, so it cannot play a list of episodes")
+        raise ValueError(
+            "a batched env cannot reset single rows, so it cannot play or evaluate given episodes"
+        )
     scenarios = list(episodes)
     for number, scenario in enumerate(scenarios):
         is_pair = isinstance(scenario, tuple | list) and len(scenario) == 2

@@ -14,6 +14,7 @@ from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments, lending
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
+from vecrt.worker import policies
 from vecrt.worker.board import StepResult
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
@@ -301,7 +302,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             raise ValueError(
                 "a batched env whose autoreset is disabled cannot be reset row by row in a rollout"
             )
-        order = request("roll", arguments.pickled("policy", policy), steps, observes=True, steps=steps)
+        pickled = arguments.pickled("policy", policy, policies.dumps)
+        order = request("roll", pickled, steps, observes=True, steps=steps)
         self._settle("rollout", drops=True)
         self._check_in_step(was_reset=True)
         if self._is_manual:

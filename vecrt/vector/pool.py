@@ -164,7 +164,7 @@ class Pool(Base):
         self._idle -= len(rows)
         self._payloads.update(payloads)
         if self._statistics and task != STEP:
-            self._statistics.restart(rows)
+            self._statistics.restart(rows, task == RESET)
         if self._dispatch(resets):
             self._receive(0)  # A worker that has finished can take its new tasks now.
             self._dispatch()
@@ -265,7 +265,7 @@ class Pool(Base):
         result[4]["env_id"] = ids = rows.astype(np.int32)
         self._handed = ids.tobytes()
         if self._statistics:
-            self._statistics.add(rows, *result[1:])
+            self._statistics.add(rows, result, board.columns["ended"][self._slots_of(rows), rows])
         return result
 
     def _slots_of(self, rows: np.ndarray) -> np.ndarray:

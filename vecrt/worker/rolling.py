@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import pickling
 from vecrt.batching.actions import checked_leaves
+from vecrt.batching.concatenation import take
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.rollouts import Frame, Recorder, View
 from vecrt.worker import progress
@@ -86,7 +87,8 @@ class Roller:
     def _act(self, view: View) -> None:
         self._progress.mark(progress.POLICY, 0)
         board, layout, count = self._board, self._board.action_layout, self._rows.stop - self._rows.start
-        parts = checked_leaves(layout, self._policy(view.observations), count)
+        own = take(board.layout, view.observations, np.arange(count))  # A policy may edit what it gets.
+        parts = checked_leaves(layout, self._policy(own), count)
         sent = board.put_actions(layout.build(parts), self._rows, count)
         self._group.begin(board.divide_sent(sent, self._group.span))
         kept = [

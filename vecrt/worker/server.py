@@ -14,7 +14,7 @@ from vecrt.batching.spaces import share_equal
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
-from vecrt.worker import progress, snapshots
+from vecrt.worker import policies, progress, snapshots
 from vecrt.worker.board import Board, Plan
 from vecrt.worker.errors import Failure
 from vecrt.worker.factories import Factory
@@ -147,7 +147,8 @@ class Server:
         return self._group.run()
 
     def roll(self, policy: bytes, steps: int) -> list[Any]:
-        self._unfinished = Roller(self._group, self._board, self._progress, pickling.loads(policy), steps).run
+        act = policies.loads(policy, self._span.start)
+        self._unfinished = Roller(self._group, self._board, self._progress, act, steps).run
         return self._unfinished()
 
     def call(self, envs: list[int], name: str, arguments: bytes) -> list[Any]:

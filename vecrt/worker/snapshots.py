@@ -4,15 +4,18 @@ import io
 import pickle
 from typing import Any, NamedTuple
 
-import gymnasium
+import numpy as np
+from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
 from vecrt.batching import pickling
+from vecrt.batching.leaves import children
 from vecrt.worker.board import Rows
 from vecrt.worker.kinds import Single, layers
 from vecrt.worker.record import Record
 
 _HOOKS = "give it the methods `snapshot_state()` and `restore_state(state)`"
+_PYGAME_HANDLES = ("Surface", "Clock", "Font", "Window", "Sound", "Channel")
 _RECORDED = ("ended", "last", "restarted", "seed", "is_blank")
 
 
@@ -27,15 +30,19 @@ class Snapshot(NamedTuple):
 
 
 def signature(kind: Single) -> str:
-    names = "<".join(type(layer).__name__ for layer in layers(kind.env))
-    return f"{names}, {kind.size} x {_form(kind.observation_space)}"
+    chain = layers(kind.env)
+    names = "<".join(type(layer).__name__ for layer in chain)
+    game = f"({vars(chain[-1]).get('_game')})" if _simulator(chain[-1]) == "AtariEnv" else ""
+    return f"{names}{game}, {kind.size} x {_form(kind.observation_space)} to {_form(kind.action_space)}"
 
 
 def _form(space: Any) -> str:
-    if isinstance(space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple):
-        parts = space.spaces.values() if isinstance(space.spaces, dict) else space.spaces
-        return f"({', '.join(map(_form, parts))})"
-    return f"{type(space).__name__}{space.shape or ''}"
+    """Without the bounds of a Box, which may differ between the envs of one vector env."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return f"({', '.join(f'{key}: {_form(part)}' for key, part in children(space))})"
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return repr(space)
+    return f"{type(space).__name__}{space.shape or ''} {space.dtype or ''}".strip()
 
 
 class _Pickler(pickling.Pickler):
@@ -98,7 +105,8 @@ def _simulator(layer: Any) -> str | None:
 def _stays(layer: Any, name: str) -> bool:
     """Whether an attribute is a window or a simulator's handle, which each env keeps for itself."""
     handles = {"MujocoEnv": ("model", "data", "mujoco_renderer"), "AtariEnv": ("ale",)}
-    is_window = type(vars(layer)[name]).__module__.startswith("pygame")
+    kind = type(vars(layer)[name])
+    is_window = kind.__module__.startswith("pygame") and kind.__name__ in _PYGAME_HANDLES
     return is_window or name in handles.get(_simulator(layer) or "", ())
 
 
@@ -115,7 +123,7 @@ def _state_of(layer: Any) -> tuple[dict[str, Any], Any]:
     attributes = {name: value for name, value in vars(layer).items() if not _stays(layer, name)}
     if simulator == "AtariEnv":
         return attributes, layer.ale.cloneState(include_rng=True)
-    # The whole of MuJoCo's data: envs such as Ant read positions that the last step derived.
+    # The whole of MuJoCo's data, with its model: envs such as Ant read positions that the last step derived.
     return attributes, layer.data if simulator else None
 
 
@@ -133,4 +141,20 @@ def _put_state(layer: Any, state: tuple[dict[str, Any], Any]) -> None:
     elif _simulator(layer):
         import mujoco
 
+        # In place, since the data and the renderer point at the model. Envs may randomize it.
+        for target, source in (layer.model, own.model), (layer.model.opt, own.model.opt):
+            _copy_numbers(target, source)
         mujoco.mj_copyData(layer.data, layer.model, own)
+
+
+def _copy_numbers(target: Any, source: Any) -> None:
+    for name, field in vars(type(source)).items():
+        value = getattr(source, name) if isinstance(field, property) else None
+        if isinstance(value, np.ndarray) and value.size and value.flags.writeable:
+            if value.shape != (own := getattr(target, name)).shape:
+                raise ValueError(
+                    f"this state is of another MuJoCo model: its {name} has the shape {value.shape}"
+                )
+            own[...] = value
+        elif isinstance(value, int | float) and field.fset:
+            setattr(target, name, value)

@@ -206,7 +206,7 @@ class Agent(ABC):
 
     @property
     def transient(self) -> dict[str, Any]:
-        """The rest of its state, to be pickled: random numbers, the replay buffer and recurrent states."""
+        """The rest of its state, to be pickled: random numbers and the replay buffer."""
         return {name: getattr(self, name) for name in ("_rng", *self._transient)}
 
     @transient.setter

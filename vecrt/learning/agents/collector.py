@@ -16,6 +16,7 @@ class Collector:
 
     Attributes:
         starts: True for each row whose present observation follows no step of its episode.
+        carried: What the agent keeps for these envs from one rollout to the next.
     """
 
     def __init__(
@@ -36,15 +37,16 @@ class Collector:
         self._view = self._recorder.view(observations, infos, masks, np.ones(n, np.bool_))
         self._tally = Tally(np.ones(n, np.bool_))
         self.starts = np.ones(n, np.bool_)
+        self.carried: Any = None
 
     @property
     def transient(self) -> tuple[Any, ...]:
         """Where it stands, to be pickled beside a snapshot of the envs."""
-        return self._view, self._tally, self.starts
+        return self._view, self._tally, self.starts, self.carried
 
     @transient.setter
     def transient(self, values: tuple[Any, ...]) -> None:
-        self._view, self._tally, self.starts = values
+        self._view, self._tally, self.starts, self.carried = values
 
     def collect(
         self,

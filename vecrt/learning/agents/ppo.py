@@ -21,19 +21,25 @@ from vecrt.learning.parameters import PPOParameters
 _PREDICT_ROWS = 2048  # Bounds the memory of one forward pass.
 
 
+@dataclasses.dataclass
+class _Carried:
+    """From one rollout to the next of the same envs."""
+
+    memory: Memory | None
+    discounted: Any = 0.0  # Each env's discounted return so far.
+
+
 class PPO(Agent):
     """`PPO(architecture, parameters, spaces)`, where `architecture` is a class or makes an instance."""
 
     _parameter_class = PPOParameters
-    _transient = "_discounted", "_exploring"
 
     def _build(self, copy: str) -> None:
-        self._discounted: Any = 0.0  # Each env's discounted return so far.
         self._batches: Batches | None = None
-        self._acting = self._exploring = None  # Two memories, so that `act` cannot disturb a rollout.
-        if self.network.network_parameters.memory:
-            initial = self.network.get_initial_state()
-            self._acting, self._exploring = Memory(initial), Memory(initial)
+        self._acting = self._new_memory()  # Apart from a rollout's, so that `act` cannot disturb that.
+
+    def _new_memory(self) -> Memory | None:
+        return Memory(self.network.get_initial_state()) if self.network.network_parameters.memory else None
 
     def _act(self, inputs: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> np.ndarray:
         memory = self._acting
@@ -42,20 +48,21 @@ class PPO(Agent):
 
     def collect(self, collector: Collector) -> Experience:
         self._trail: list[tuple[np.ndarray, ...]] = []  # Each step's starts, and its states before and after.
+        self._carried = collector.carried = collector.carried or _Carried(self._new_memory())
         return super().collect(collector)
 
     def _explore(self, inputs: Any, masks: Any, starts: np.ndarray) -> np.ndarray:
-        if self._exploring is None:
+        if self._carried.memory is None:
             return super()._explore(inputs, masks, starts)
-        states, outputs = self._exploring.predict(self.network, inputs, starts)
+        states, outputs = self._carried.memory.predict(self.network, inputs, starts)
         self._trail.append((starts, states, outputs["states"]))
         return self._actions.choose(outputs, masks, self._rng)
 
     def _prepare(self, rollout: Rollout, moments: dict[str, Moments]) -> Samples:
-        settings, valid = self._settings, rollout.valid
+        settings, carried, valid = self._settings, self._carried, rollout.valid
         if settings.normalize_rewards:
-            returns, self._discounted = targets.discounted_returns(
-                rollout.rewards, rollout.terminated | rollout.truncated, settings.gamma, self._discounted
+            returns, carried.discounted = targets.discounted_returns(
+                rollout.rewards, rollout.terminated | rollout.truncated, settings.gamma, carried.discounted
             )
             moments["returns"] = Moments.of(returns[valid])
             deviation = self.normalizer.moments.get("returns", Moments()).merge(moments["returns"]).deviation

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class _Policy(nn.Module):
         self.model = copy.deepcopy(network.model)
         for parameter in self.model.parameters():
             parameter.data = parameter.data.clone()  # They were views of one tensor.
-        self._layout, self._actions = Layout(network.spaces.observation), Actions(network.spaces.action)
+        self._layout, self.actions = Layout(network.spaces.observation), Actions(network.spaces.action)
         self._is_squashed = agent.parameters.algorithm.heads["main"] == "actor"
         self._scales = {at: (torch.tensor(mean), torch.tensor(x)) for at, mean, x in agent.normalizer.scales}
         self._used = {at: x for at, x in enumerate(self._layout.leaves) if agent.normalizer.is_used(x)}
@@ -43,20 +44,23 @@ class _Policy(nn.Module):
             examples[_name("observation", leaf)] = np.array(
                 [copy.deepcopy(leaf.space).sample()] * 3, leaf.dtype
             )
-        self.outputs = [_name("action", leaf) for leaf in self._actions.layout.leaves]
+        self.outputs = [_name("action", leaf) for leaf in self.actions.layout.leaves]
         if agent.parameters.mask_key is not None:
-            examples["mask"] = np.ones((3, self._actions.logits), np.bool_)
+            examples["mask"] = np.ones((3, self.actions.logits), np.bool_)
         if network.network_parameters.memory:
             examples["state"] = np.tile(network.get_initial_state(), (3, 1))
             self.outputs.append("next_state")
         self.examples = {name: torch.from_numpy(array) for name, array in examples.items()}
 
+    def observations(self, inputs: Iterable[Any]) -> Any:
+        parts = dict(zip(self._used, inputs))
+        return self._layout.build([parts.get(at) for at in range(len(self._layout.leaves))])
+
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        named, parts = dict(zip(self.examples, inputs)), dict[int, Any](zip(self._used, inputs))
+        named, parts = dict(zip(self.examples, inputs)), dict(zip(self._used, inputs))
         for position, (mean, scale) in self._scales.items():
             parts[position] = ((parts[position] - mean) * scale).float().clamp(-CLIP, CLIP)
-        observations = self._layout.build([parts.get(at) for at in range(len(self._layout.leaves))])
-        outputs, sizes = self.model(observations, named.get("state")), self._actions.sizes
+        outputs, sizes = self.model(self.observations(parts.values()), named.get("state")), self.actions.sizes
         choices = None
         if sizes:
             scores = outputs["logits" if "logits" in outputs else "q_values"]
@@ -64,7 +68,7 @@ class _Policy(nn.Module):
                 scores = torch.where(named["mask"], scores, ILLEGAL)
             choices = torch.stack([each.argmax(1) for each in scores.split(sizes, 1)], 1)
         reals = outputs["means"].tanh() if self._is_squashed else outputs.get("means")
-        actions = [self._value(part, choices, reals) for part in self._actions.parts]
+        actions = [self._value(part, choices, reals) for part in self.actions.parts]
         return [*actions, outputs["states"]] if "state" in named else actions
 
     def _value(self, part: Part, choices: Any, reals: Any) -> Tensor:
@@ -72,11 +76,23 @@ class _Policy(nn.Module):
         if part.scale is None:
             values = choices[:, part.columns] + torch.from_numpy(part.offset)
         else:
-            start, stop = (at - len(self._actions.sizes) for at in (part.columns.start, part.columns.stop))
+            start, stop = (at - len(self.actions.sizes) for at in (part.columns.start, part.columns.stop))
             offset, scale, low, high = (torch.tensor(x) for x in (part.offset, part.scale, *part.bounds()))
             values = torch.minimum(torch.maximum(offset + scale * reals[:, start:stop], low), high)
             values = values if part.space.dtype.kind == "f" else values.round()
         return values.reshape(-1, *part.space.shape).to(getattr(torch, part.space.dtype.name))
+
+
+def _check_faithful(policy: _Policy, agent: Agent) -> None:
+    arrays = [tensor.numpy() for tensor in policy.examples.values()]
+    expected = agent.act(policy.observations(arrays), starts=np.ones(len(arrays[0]), np.bool_))
+    with torch.no_grad():
+        found = policy(list(policy.examples.values()))
+    if not all(np.allclose(*pair, atol=1e-4) for pair in zip(policy.actions.layout.split(expected), found)):
+        raise TypeError(
+            f"{type(agent.network).__name__} does not act as its `model` does, so it cannot be exported: "
+            "move what its `predict` adds into that module"
+        )
 
 
 def to_onnx(agent: Agent) -> bytes:
@@ -86,6 +102,7 @@ def to_onnx(agent: Agent) -> bytes:
         )
     policy = _Policy(agent, agent.network).eval()
     examples, rows = list(policy.examples.values()), torch.export.Dim("rows")
+    _check_faithful(policy, agent)
     log = logging.getLogger("torch.onnx")
     level = log.level
     try:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from vecrt.batching.masks import read_masks
 from vecrt.learning.agents.actions import first_masks
@@ -22,7 +21,7 @@ from vecrt.learning.runs.settings import Parts, Settings, make_agent
 from vecrt.learning.runs.trainers import Job
 from vecrt.learning.runs.video import Videos
 from vecrt.supervisor.options import check_count
-from vecrt.vector.episodes import play
+from vecrt.vector.episodes import play, run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory
@@ -49,7 +48,6 @@ def load_agent(
     state = folder.read_checkpoint(BEST if best else CHECKPOINT)
     agent = make_agent(Parts(architecture=architecture).network(settings), settings.parameters(), spaces)
     agent.set_state(state)
-    agent.progress = 1.0
     return agent
 
 
@@ -96,6 +94,7 @@ def evaluate(
         spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
         agent = load_agent(run, spaces, architecture=architecture, best=best)
         agent.reseed(seed)
+        agent.progress = 1.0  # DQN samples with its final epsilon.
         videos = (
             None if video is None else stack.enter_context(contextlib.closing(Videos(envs, video, episodes)))
         )
@@ -103,8 +102,7 @@ def evaluate(
 
 
 def _envs(factory: Factory, episodes: int, keywords: dict[str, Any]) -> AsyncVectorEnv:
-    keywords = keywords | {"autoreset_mode": AutoresetMode.DISABLED, "graphs": "packed"}
-    return AsyncVectorEnv([factory] * min(episodes, _ENVS), **keywords)
+    return AsyncVectorEnv([factory] * min(episodes, _ENVS), graphs="packed", **keywords)
 
 
 def _score(
@@ -152,6 +150,8 @@ class Evaluator:
 
     def __init__(self, folder: RunFolder, settings: Settings, job: Job) -> None:
         self._folder, self._settings, self._job, self._steps = folder, settings, job, job.first_step
+        with _envs(job.factory, 1, job.vector_kwargs) as envs:
+            run_episodes(envs, dict, [])  # An env that cannot be evaluated fails now, and not in mid-run.
         is_there = (folder.path / BEST).exists()
         self._best = float(folder.read_checkpoint(BEST)["best"]["score"]) if is_there else -math.inf
 

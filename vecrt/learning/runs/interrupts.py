@@ -11,13 +11,13 @@ from vecrt.system import native
 
 
 @contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
+def deferred_signals(is_wanted: bool) -> Iterator[list[int]]:
     """Yields a list that gets the first signal to stop.
 
     It takes effect at the end, and a second Ctrl-C at once.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, *native.STOP_SIGNALS) if is_main}
+    defers = is_wanted and threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, *native.STOP_SIGNALS) if defers}
     before = {number: handler for number, handler in before.items() if handler not in (signal.SIG_IGN, None)}
     caught: list[int] = []
 

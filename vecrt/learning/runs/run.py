@@ -112,19 +112,25 @@ class Loop:
 
     def run(self, callbacks: Sequence[Callback], progress: bool) -> None:
         with contextlib.ExitStack() as stack:
-            signals = stack.enter_context(deferred_signals()) if self._is_exact else []
             for network in self.agent.networks.values():
                 stack.enter_context(network.process_settings())
-            try:
-                self._go(callbacks, progress, signals)
-            except BaseException:
-                if self._is_between or not self._is_exact:
-                    try:
-                        self.save()
-                    except Exception as error:  # The first error is the one to show.
-                        logger.warning("the last checkpoint stands, since no new one was saved: %s", error)
-                raise
-            self.save()
+            while True:
+                with deferred_signals(self._is_exact) as signals:
+                    self._go_and_save(callbacks, progress, signals)
+                if not signals:  # Otherwise their handlers have run, and have let it live.
+                    return
+
+    def _go_and_save(self, callbacks: Sequence[Callback], progress: bool, signals: list[int]) -> None:
+        try:
+            self._go(callbacks, progress, signals)
+        except BaseException:
+            if self._is_between or not self._is_exact:
+                try:
+                    self.save()
+                except Exception as error:  # The first error is the one to show.
+                    logger.warning("the last checkpoint stands, since no new one was saved: %s", error)
+            raise
+        self.save()
 
     def _go(self, callbacks: Sequence[Callback], progress: bool, signals: list[int]) -> None:
         metrics, total, run = self.metrics, self.settings.steps, Run(self)

@@ -83,6 +83,9 @@ class Settings:
             close = difflib.get_close_matches(name, known, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(known)}"
             raise ValueError(f"{self.algo} has no hyperparameter {name!r}; {hint}")
+        for each in (each for kind in kinds for each in dataclasses.fields(kind)):
+            if isinstance(given.get(each.name), bool) and each.type is not bool:  # It would pass for 0 or 1.
+                raise ValueError(f"`{each.name}` is not a switch, so it cannot be {given[each.name]}")
         algorithm, network = (
             validated(kind, {name: given[name] for name in own if name in given})
             for kind, own in zip(kinds, fields)
