@@ -22,6 +22,7 @@ class Task(NamedTuple):
     seeds: int = 3
 
 
+SHORT = {"hyperparameters": {"gamma": 0.9, "gae_lambda": 0.8, "epochs": 5, "batch_size": 256}}
 GRU = {"hyperparameters": {"memory": "gru"}}
 TASKS = {
     "cartpole": Task({"env": "CartPole-v1"}, 60_000, 475),
@@ -38,7 +39,7 @@ TASKS = {
     "repeat": Task({"env": "popgym:popgym-RepeatPreviousEasy-v0", **GRU}, 150_000, 0.9),
     "repeat-without-memory": Task({"env": "popgym:popgym-RepeatPreviousEasy-v0"}, 150_000, -1),
     "positions": Task({"env": "popgym:popgym-PositionOnlyCartPoleEasy-v0", **GRU}, 150_000, 0.9),
-    "spread": Task({"env": "mpe2.simple_spread_v4:parallel_env"}, 400_000, -22),
+    "spread": Task({"env": "mpe2.simple_spread_v4:parallel_env", **SHORT}, 300_000, -22),
     "sac-pendulum": Task({"env": "Pendulum-v1", "algo": "sac"}, 20_000, -200),
     "sac-cheetah": Task({"env": "HalfCheetah-v5", "algo": "sac"}, 100_000, 3000, episodes=16, seeds=1),
     "hopper": Task({"env": "Hopper-v5"}, 1_000_000, 2000, of_mean=True, episodes=32),

@@ -17,6 +17,9 @@ with vecrt.AsyncVectorEnv([simple_spread_v4.parallel_env] * 8) as envs:
 print(f"at random: {np.mean([episode.total_reward for episode in episodes]):.1f}")
 
 with tempfile.TemporaryDirectory() as out:
-    steps = int(sys.argv[1]) if sys.argv[1:] else 400_000
-    vecrt.learning.train("mpe2.simple_spread_v4:parallel_env", out, steps=steps, progress=True)
+    steps = int(sys.argv[1]) if sys.argv[1:] else 300_000
+    settings = {"gamma": 0.9, "gae_lambda": 0.8, "epochs": 5, "batch_size": 256}  # Episodes have 25 steps.
+    vecrt.learning.train(
+        "mpe2.simple_spread_v4:parallel_env", out, steps=steps, hyperparameters=settings, progress=True
+    )
     print(f"trained: {vecrt.learning.evaluate(out)['mean_return']:.1f}")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.checks import ROOT, run_script
+from tests.checks import ROOT, run_script, slow
 from vecrt import learning
 from vecrt.batching.compiled import core
 from vecrt.system import native
@@ -29,6 +29,7 @@ def test_bench_prints_json_for_an_env_of_the_users_own():
         assert figures["vecrt_ratio"]["sync"] == rates["vecrt"] / rates["sync"]
 
 
+@slow
 def test_bench_takes_a_factory_and_on_a_busy_machine_does_not_say_that_it_waits():
     with contextlib.ExitStack() as stack:
         for _ in range(2 * native.usable_cores()):
@@ -104,6 +105,7 @@ def test_train_and_evaluate(tmp_path):
     assert settings["hyperparameters"].items() >= {"hidden_sizes": [8, 8], "anneal": False}.items()
 
 
+@slow
 def test_json_has_null_for_a_return_that_is_no_number(tmp_path):
     learning.train("CartPole-v1", tmp_path, steps=1, hyperparameters={"rollout_steps": 2})
     out = vecrt("evaluate", tmp_path, "--episodes", 1, "--json", "--wrapper", "tests.envs:Unpaid").stdout

@@ -178,6 +178,7 @@ def test_a_module_that_a_node_lacks_is_named(tmp_path, monkeypatch):
         RayVectorEnv([Env], 1)
 
 
+@slow
 def test_a_hung_env_times_out_and_is_replaced():
     with RayVectorEnv(counters(2), 2, step_timeout=0.5, max_restarts=1) as envs:
         envs.reset()
@@ -195,6 +196,7 @@ def test_a_dead_actor_is_an_error_that_names_its_envs():
             envs.step([0] * 4)
 
 
+@slow
 def test_a_lost_node_is_one_restart_where_there_is_room(cluster):
     with RayVectorEnv(LOCATED, 2, max_restarts=1, placement_timeout=60) as envs:
         envs.reset(seed=0)
@@ -209,6 +211,7 @@ def test_a_lost_node_is_one_restart_where_there_is_room(cluster):
         assert envs.step([0] * 4)[0][:, 2].tolist() == [3, 3, 0, 0]
 
 
+@slow
 def test_an_actor_with_several_cpus_runs_local_workers(cluster):
     node = cluster.add_node(cpus=2, resources={"simulator": 1})
     make = functools.partial(RayVectorEnv, cpus_per_actor=2, resources={"simulator": 1})

@@ -15,7 +15,7 @@ import pytest
 import ray
 import torch
 
-from tests.checks import ROOT
+from tests.checks import ROOT, slow
 from vecrt import learning
 from vecrt.cluster import local_cluster, train
 from vecrt.cluster.crew import Crew
@@ -69,6 +69,7 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
         np.testing.assert_allclose(trainer.agent.normalizer.moments[name].mean, moments.mean)
 
 
+@slow
 def test_buffers_reach_the_global_copy_in_the_gradient_mode():
     class Normed(learning.TorchArchitecture):
         def build_encoder(self):
@@ -81,6 +82,7 @@ def test_buffers_reach_the_global_copy_in_the_gradient_mode():
     assert norm.num_batches_tracked == 3 and (norm.running_var != 1).all()
 
 
+@slow
 @pytest.mark.parametrize(("max_lag", "ages"), [(0, [0] * 5), (2, [0, 1, 2, 2, 2])])
 def test_a_rollouts_weights_are_at_most_max_lag_updates_old(max_lag, ages):
     shared, versions, found = job(epochs=1, normalize_observations=False), [], []
@@ -95,6 +97,7 @@ def test_a_rollouts_weights_are_at_most_max_lag_updates_old(max_lag, ages):
     assert found == ages
 
 
+@slow
 @pytest.mark.parametrize("mode", ["rollouts", "gradients"])
 def test_memory_evaluation_and_infos_work_on_actors(mode, tmp_path):
     settings = {"memory": "lstm", "epochs": 1, "rollout_steps": 32}
@@ -113,11 +116,13 @@ def test_memory_evaluation_and_infos_work_on_actors(mode, tmp_path):
     assert last["env_return"] == last["mean_return"] and float(last["eval/mean_return"]) > 5
 
 
+@slow
 def test_the_gradient_mode_learns(tmp_path):
     train("CartPole-v1", tmp_path, mode="gradients", steps=8000, hyperparameters={"epochs": 5})
     assert learning.evaluate(tmp_path, 16, num_workers=0)["mean_return"] > 150
 
 
+@slow
 def test_a_job_runs_to_its_end(cluster, tmp_path):
     command = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", cluster.dashboard_url]
     command += ["--working-dir", ROOT / "workers", "--", sys.executable, "job.py", "CartPole-v1"]
@@ -127,6 +132,7 @@ def test_a_job_runs_to_its_end(cluster, tmp_path):
     assert learning.evaluate(tmp_path, 16, num_workers=0)["mean_return"] > 60
 
 
+@slow
 def test_a_step_timeout_in_an_actor_is_survived(tmp_path, caplog):
     def make():
         def hang_once(reward):
@@ -141,6 +147,7 @@ def test_a_step_timeout_in_an_actor_is_survived(tmp_path, caplog):
     assert "hung past step_timeout" in caplog.text and (tmp_path / "run/metrics.csv").exists()
 
 
+@slow
 def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monkeypatch, caplog):
     update, actors = RolloutTrainer.update, []
 

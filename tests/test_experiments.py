@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboardX.record_writer import RecordWriter
 
 from tests.agents import Visitors
-from tests.checks import ROOT, assert_same, start_script
+from tests.checks import ROOT, assert_same, slow, start_script
 from tests.envs import GRAPH, MIXED, Counter, Sampler, box
 from vecrt import learning
 from vecrt.learning.runs.config import configured
@@ -183,6 +183,7 @@ def test_a_paused_or_terminated_run_ends_as_if_it_had_not_been(name, tmp_path):
     assert_same(learned(tmp_path / "parts"), learned(tmp_path / "whole"))
 
 
+@slow
 @pytest.mark.parametrize(
     ("number", "flag"), [(signal.SIGTERM, "--exact-resume"), (signal.SIGUSR1, "--resume")]
 )
@@ -215,6 +216,7 @@ def test_only_the_flag_reads_the_pickles(tmp_path, caplog):
     assert "not exact" in caplog.text and len(rows_of(tmp_path)) == 3
 
 
+@slow
 def test_three_seeds_at_once_get_three_folders_and_find_them_again(tmp_path):
     def start(seed, *more):
         arguments = (
@@ -273,6 +275,7 @@ def test_a_mistake_in_a_config_is_named(tmp_path, text, message):
         configured(tmp_path / "a.toml", {})
 
 
+@slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.stem)
 def test_the_example_configs_train(path, tmp_path):
     learning.train(
@@ -378,6 +381,7 @@ def test_a_space_that_cannot_be_exported_is_named(tmp_path):
     assert not (tmp_path / "policy.onnx").exists()
 
 
+@slow
 def test_a_policy_that_is_more_than_its_model_is_not_exported(tmp_path):
     class Shifted(learning.TorchArchitecture):
         def predict(self, inputs):

@@ -14,7 +14,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 import vecrt.cli
-from tests.checks import ROOT, assert_all_end, run_script, start_script
+from tests.checks import ROOT, assert_all_end, run_script, slow, start_script
 from tests.envs import counters
 from vecrt.cluster import RayVectorEnv
 
@@ -28,6 +28,7 @@ with vecrt.cluster.local_cluster(nodes=1, dashboard=True):
 """
 
 
+@slow
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_it_keeps_to_loopback_and_ends_its_processes(tmp_path):
     trace = tmp_path / "trace"
@@ -43,6 +44,7 @@ def test_it_keeps_to_loopback_and_ends_its_processes(tmp_path):
     assert_all_end([int(pid) for pid in done.stdout.split()])
 
 
+@slow
 def test_it_ends_when_its_owner_is_killed(tmp_path):
     script = start_script(tmp_path, SCRIPT.replace(", dashboard=True", ""), stdin=subprocess.PIPE)
     try:
