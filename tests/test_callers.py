@@ -63,7 +63,7 @@ def test_queues_managers_and_values_of_the_standard_library(run, context):
         if __name__ == "__main__":
             library = multiprocessing.get_context("fork" if sys.argv[1] == "fork" else "spawn")
             table = multiprocessing.get_context("fork").Manager().dict()
-        queue, value = library.Queue(), library.Value("i", 7)
+            queue, value = library.Queue(), library.Value("i", 7)
             table.update({0: 10, 1: 11})
             class Talks(Counter):
                 def __init__(self, name):
