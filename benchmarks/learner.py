@@ -82,7 +82,7 @@ def rollout() -> None:
 
 
 def training() -> None:
-    """100 gradient steps straight after 100 steps, and after a pause with the vector env idle."""
+    """100 gradient steps straight after a rollout, and with no vector env. Both are warmed up."""
     factories, policy = _setting("CartPole x 64")
     optimizer, batch = torch.optim.Adam(policy.network.parameters()), torch.randn(512, 4)
 
@@ -99,6 +99,7 @@ def training() -> None:
         phase()
         alone.append(phase())
         envs = _acting(vecrt.AsyncVectorEnv, factories, policy)
+        phase()  # The first writes after a fork copy their pages, once.
         envs.run(0.1)
         beside.append(phase())
         envs.close()
