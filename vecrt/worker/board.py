@@ -171,8 +171,8 @@ class Board:
 
     def get_like_actions(self, rows: slice) -> list[Any]:
         """`get_actions` for several envs at once, or nothing if they differ in dtype, as in a pool."""
-        codes = [set(own[rows].tobytes()) for own in self.action_codes]
-        is_alike = all(len(own) == 1 and SENT not in own for own in codes)
+        codes = [own[rows].tobytes() for own in self.action_codes]
+        is_alike = all(own[0] != SENT and own == own[:1] * len(own) for own in codes)
         return self.get_actions(rows, None) if is_alike and None not in self._shapes else []
 
     def save(self, slot: int, rows: slice, ragged: list[list[Any]]) -> Rows:

@@ -1,7 +1,7 @@
 """An encoder with the heads that an algorithm needs."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +23,14 @@ class Perceptron(nn.Module):
             nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
         self.layers = nn.ModuleList(layers)
-        self._activation = getattr(torch, settings.activation)
+        self._activation = getattr(torch, f"{settings.activation}_")  # In place.
         # Calling a module costs about as much as a small layer's arithmetic.
         self._weights = [(layer.weight, layer.bias) for layer in layers]
+
+    def train(self, mode: bool = True) -> Self:
+        """The layers have no mode, and SAC changes it four times in a gradient step."""
+        self.training = mode
+        return self
 
     def forward(self, values: Tensor) -> Tensor:
         for weight, bias in self._weights[:-1]:
