@@ -78,7 +78,7 @@ static void *create(PyTypeObject *type, PyObject *arguments) {
 #ifdef __linux__
 
 #define SPIN_SECONDS 0.001
-enum { MOST_SKIPS = 1024, URGENT = 1 };
+enum { MOST_SKIPS = 1024, FREE_MISSES = 2, URGENT = 1 };
 
 typedef struct {
     _Atomic uint32_t orders, sleepers; /* Workers sleep on `orders`. */
@@ -95,7 +95,7 @@ typedef struct {
 typedef struct {
     HEAD Counters *counters;
     Line *lines;
-    long count, skips;
+    long count, skips, misses;
     double penalty;
 } Signals;
 
@@ -114,21 +114,24 @@ static bool has_replies(Signals *self, long Py_UNUSED(unused)) {
 
 /* Yield the core for a moment before sleeping, since waking up costs more than a cheap env's step. After each
  * long wait that is skipped for four times as many waits as before. A long wait counts even if it ends in
- * success: beside another job, one yield gives the core away for a whole time slice. */
+ * success: beside another job, one yield gives the core away for a whole time slice. If nobody took the core,
+ * only a run of long waits counts: in a virtual machine, sleepers wake late and so keep each other asleep. */
 static bool spin(Signals *self, bool (*ready)(Signals *, long), long worker) {
     if (self->skips) {
         self->skips--;
         return false;
     }
-    for (double give_up = now() + SPIN_SECONDS;;) {
+    for (double before = now(), give_up = before + SPIN_SECONDS, after;; before = after) {
         sched_yield();
         bool found = ready(self, worker);
-        if (now() > give_up) {
+        if ((after = now()) > give_up) {
+            if (++self->misses <= FREE_MISSES && after - before < SPIN_SECONDS / 2) return found;
             self->skips = (long)self->penalty;
             self->penalty = fmin(4 * self->penalty + 1, MOST_SKIPS);
             return found;
         }
         if (found) {
+            self->misses = 0;
             self->penalty *= 0.9;
             return true;
         }

@@ -16,7 +16,7 @@ URGENT = 1  # A reply with this bit ends a wait for every worker.
 _LINE = 8
 _SENT, _ORDER, _DONE, _REPLY, _SEEN = range(5)
 _SPIN_SECONDS = 0.001
-_MOST_SKIPS = 1024
+_MOST_SKIPS, _FREE_MISSES = 1024, 2
 _IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
 
 
@@ -33,7 +33,7 @@ class Signals:
         native.grow_file(self._file, size)
         page = native.map_file(self._file, size)
         self._cells = page.data.cast("q")[_LINE:]
-        self._skips, self._penalty = 0, 0.0
+        self._skips, self._misses, self._penalty = 0, 0, 0.0
         if semaphores is None:
             semaphores = [] if core and native.HAS_FUTEX else [native.Semaphore() for _ in range(count + 1)]
         self._semaphores = semaphores
@@ -102,21 +102,24 @@ class Signals:
         """Yield the core for a moment before blocking, since waking up costs more than a cheap env's step.
 
         After each long wait that is skipped for four times as many waits as before, which leaves the cores to
-        a learner or another job.
+        a learner or another job. If nobody took the core, only a run of long waits counts: in a virtual
+        machine, sleepers wake late and so keep each other asleep.
         """
         if (taken := semaphore.take(0)) or timeout == 0:
             return taken
         if self._skips:
             self._skips -= 1
             return semaphore.take(timeout)
-        give_up = monotonic() + _SPIN_SECONDS
-        while not taken and monotonic() < give_up:
+        start = before = after = monotonic()
+        while not taken and after - start < _SPIN_SECONDS:
             native.give_way()
-            taken = semaphore.take(0)
-        if monotonic() < give_up:
-            self._penalty *= 0.9
+            taken, before, after = semaphore.take(0), after, monotonic()
+        if after - start < _SPIN_SECONDS:
+            self._misses, self._penalty = 0, self._penalty * 0.9
         else:
-            self._skips, self._penalty = int(self._penalty), min(4 * self._penalty + 1, _MOST_SKIPS)
+            self._misses += 1
+            if self._misses > _FREE_MISSES or after - before >= _SPIN_SECONDS / 2:
+                self._skips, self._penalty = int(self._penalty), min(4 * self._penalty + 1, _MOST_SKIPS)
         return taken or semaphore.take(timeout)
 
     def owing(self) -> list[int]:
