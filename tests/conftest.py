@@ -20,6 +20,12 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True)
+def default_sigterm():
+    """Ray leaves a handler behind, and workers outlive a SIGTERM that their caller handles."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 @pytest.fixture(params=[name for name in ("fork", "forkserver") if name in native.START_METHODS] or ["spawn"])
 def context(request):
     return request.param
