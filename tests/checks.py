@@ -147,3 +147,8 @@ needs_fork = pytest.mark.skipif("fork" not in native.START_METHODS, reason="Wind
 needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no POSIX signals")
 needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")
 slow = pytest.mark.slow
+
+
+def tiers(names, *quick):
+    """Parameters, of which all but the quick ones are slow."""
+    return [pytest.param(name, marks=() if name in quick else slow) for name in names]

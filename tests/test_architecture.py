@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 import vecrt
 from examples.numpy_architecture import Linear
+from tests.checks import tiers
 from tests.envs import GRAPH, MIXED, box
 from vecrt.learning import (
     DQN,
@@ -49,7 +50,7 @@ def parameters(algorithm=PPOParameters, **network):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", tiers(CASES, "box", "tuple", "gru", "mixed", "ignored"))
 def test_the_contract_holds(name, device):
     observation, action, network = CASES[name]
     others = {

@@ -39,6 +39,7 @@ class Located(Counter):
 LOCATED = [functools.partial(Located, name) for name in range(4)]
 
 
+@slow
 class TestDirect(Conformance):
     space_names, direct = ["all"], True
 
@@ -51,7 +52,6 @@ class TestDirect(Conformance):
         return functools.partial(RayPool, num_actors=2, direct=self.direct)
 
 
-@slow
 class TestRayCalls(TestDirect):
     direct = False
 

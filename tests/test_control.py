@@ -20,7 +20,7 @@ from gymnasium.vector import AutoresetMode
 import vecrt
 from benchmarks.workloads import pong
 from tests.agents import Visitors
-from tests.checks import assert_same, needs_linux
+from tests.checks import assert_same, needs_linux, tiers
 from tests.envs import SPACES, Counter, Sampler, box, counters, fail
 from vecrt.learning import Collector
 
@@ -125,7 +125,7 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", tiers(SAVED, "cartpole", "cheetah", "sensors", "hooks", "agents", "batched"))
 def test_the_steps_after_a_restore_are_equal_bit_for_bit(name):
     with (
         vecrt.AsyncVectorEnv([SAVED[name]] * 2) as envs,

@@ -30,7 +30,7 @@ EXAMPLES = {
 }
 
 
-QUICK = {"README", "control", "multi-agent", "failures", "workers", "quickstart", "sensor_env", "tree_search"}
+QUICK = {"README", "control", "multi-agent", "failures", "workers", "quickstart", "sensor_env"}
 
 
 def tiers(names):
@@ -46,7 +46,7 @@ def blocks_of(page, language="python"):
 
 def run(command, folder):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=230)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

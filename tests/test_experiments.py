@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboardX.record_writer import RecordWriter
 
 from tests.agents import Visitors
-from tests.checks import ROOT, assert_same, slow, start_script
+from tests.checks import ROOT, assert_same, slow, start_script, tiers
 from tests.envs import GRAPH, MIXED, Counter, Sampler, box
 from vecrt import learning
 from vecrt.learning.runs.config import configured
@@ -157,7 +157,7 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", tiers(EXACT, "memory", "dqn"))
 def test_a_paused_or_terminated_run_ends_as_if_it_had_not_been(name, tmp_path):
     env, settings = EXACT[name]
     train = functools.partial(learning.train, env, steps=400, num_envs=3, **settings)
@@ -335,9 +335,7 @@ def named(root, value):
     }
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in ("box", "dict") else pytest.param(x, marks=pytest.mark.slow) for x in EXPORTS]
-)
+@pytest.mark.parametrize("name", tiers(EXPORTS, "box"))
 def test_the_exported_policy_acts_like_the_agent(name, tmp_path):
     observation_space, action_space, algo, hyperparameters = EXPORTS[name]
     env, key = (

@@ -24,7 +24,7 @@ def score(folder, name, steps, episodes=32, **hyperparameters):
     ("name", "steps", "episodes", "least", "hyperparameters"),
     [
         ("cartpole", 8000, 16, 150, {}),
-        ("blackjack", 6000, 3000, -0.13, {}),
+        pytest.param("blackjack", 6000, 3000, -0.13, {}, marks=slow),
         pytest.param("hopper", 100_000, 16, 500, {}, marks=slow),  # Standing still gets 165, a lunge 300.
         pytest.param("minigrid", 14_000, 16, 0.5, {}, marks=slow),
         pytest.param("shortest-path", 3000, 100, -4, {"epochs": 4}, marks=slow),
