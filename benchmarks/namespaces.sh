@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
 # Train on nodes that share neither a network stack nor /dev/shm, and cut one node's link midway.
+# With the argument `kill`, kill that node's processes instead.
 # Needs root and iproute2. It runs in namespaces of its own, which have no route out and end with it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 if [[ $$ != 1 ]]; then
   folder=$(mktemp -d)
   trap 'rm -rf "$folder"' EXIT
-  HOME=$folder unshare --net --pid --mount-proc --kill-child bash benchmarks/namespaces.sh
+  HOME=$folder unshare --net --pid --mount-proc --kill-child bash benchmarks/namespaces.sh "$@"
   exit
 fi
 
@@ -43,9 +44,13 @@ vecrt train CartPole-v1 --steps 80000 --ray 10.77.0.1:6379 --num-actors 2 --out 
 trainer=$!
 wait_for format_version ~/run/run.json
 sleep 6
-ip link set link3 down
-echo "Cut the link to 10.77.0.3 after $SECONDS s."
+if [[ ${1:-} == kill ]]; then
+  ip netns pids node3 | xargs kill -KILL
+else
+  ip link set link3 down
+fi
+echo "Took 10.77.0.3 away after $SECONDS s."
 wait "$trainer" || { cat ~/train.log; exit 1; }
-grep "was lost" ~/train.log || { echo "Training ended before the cut, so this shows nothing."; exit 1; }
+grep "was lost" ~/train.log || { echo "Training ended before the loss, so this shows nothing."; exit 1; }
 echo "Training ended after $SECONDS s."
 vecrt evaluate ~/run
