@@ -90,9 +90,9 @@ def test_every_part_of_a_mixed_action_is_learned(tmp_path):
         {"bits": np.int8([0, 1]), "gear": np.int8([-1]), "more": (5, np.float32([1]))},
         {"bits": np.int8([1, 0]), "gear": np.int8([1]), "more": (7, np.float32([3]))},
     ]
-    assert (
-        echo(tmp_path, 8000, "ppo", {"rollout_steps": 32}, space, answers) > 0.93
-    )  # One wrong bit costs an eighth.
+    # Until the deviation has shrunk, clipping makes it pay to aim past the Box's answer.
+    settings = {"rollout_steps": 32, "learning_rate": 0.005}
+    assert echo(tmp_path, 8000, "ppo", settings, space, answers) > 0.97  # One wrong bit costs an eighth.
 
 
 def test_sac_learns(tmp_path):
