@@ -28,7 +28,7 @@ def score(folder, name, steps, episodes=32, **hyperparameters):
         pytest.param("hopper", 100_000, 16, 500, {}, marks=slow),  # Standing still gets 165, a lunge 300.
         pytest.param("minigrid", 14_000, 16, 0.5, {}, marks=slow),
         pytest.param("shortest-path", 3000, 100, -4, {"epochs": 4}, marks=slow),
-        pytest.param("repeat", 50_000, 32, 0.5, {}, marks=slow),  # Without memory, -0.5.
+        pytest.param("repeat", 150_000, 32, 0.9, {}, marks=slow),  # Without memory, -0.5.
         pytest.param(
             "sac-pendulum", 8000, 32, -400, {"hidden_sizes": [64, 64]}, marks=slow
         ),  # At random, -1200.
