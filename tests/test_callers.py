@@ -145,11 +145,13 @@ def test_workers_and_helpers_outlive_the_signals_that_the_caller_handles(run, co
     assert run(source, context) == "handled\n" * 3 + "{}\n[ True False]\n"
 
 
-def test_inside_process_pools_whose_parent_has_used_it(run):
+def test_inside_process_pools_whose_parent_has_used_it(run, tmp_path):
+    # In a module, since the pool of `multiprocess` cannot send a script's function on Python 3.15.
+    trial = "def trial(context): return info_of(lambda: 3, context=context, max_restarts=1)"
+    (tmp_path / "trials.py").write_text(PRELUDE + trial)
     source = """
         import multiprocess
-        def trial(context):
-            return info_of(lambda: 3, context=context, max_restarts=1)
+        from trials import trial
         trial("forkserver")
         for library in (multiprocessing, multiprocess):
             with library.get_context("fork").Pool(1) as pool:
