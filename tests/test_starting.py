@@ -53,10 +53,12 @@ def test_factories_run_once_in_their_workers_and_in_parallel(tmp_path, context):
 class Parent(Counter):
     def __init__(self):
         super().__init__()
-        child = multiprocessing.get_context("spawn" if IS_WINDOWS else "fork").Process(
-            target=time.sleep, args=(100,)
-        )
+        context = multiprocessing.get_context("spawn" if IS_WINDOWS else "fork")
+        self.barrier = context.Barrier(2)
+        child = context.Process(target=self.barrier.wait, args=(100,))
         child.start()
+        while not self.barrier.n_waiting:  # A child that loses its parent while it starts prints an error.
+            time.sleep(0.01)
         self.children = (
             child.pid,
             subprocess.Popen(
