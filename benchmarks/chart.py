@@ -15,12 +15,13 @@ _BARS = {
     "SB3": ("SB3 SubprocVecEnv", _THEIRS),
     "Tianshou": ("Tianshou Shmem", _THEIRS),
     "TorchRL": ("TorchRL ParallelEnv", _THEIRS),
+    "EnvPool": ("EnvPool (own C++ envs)", "#cfcfcf"),
 }
 
 
 def draw(ratios: dict[str, dict[str, float | None]], hardware: str, path: Path) -> None:
-    """One panel for each workload. EnvPool is left to the table, since it runs other envs."""
-    figure = Figure((1.5 * len(ratios) + 2, 3.2), layout="constrained")
+    """One panel for each workload."""
+    figure = Figure((1.5 * len(ratios) + 2, 3.5), layout="constrained")
     panels = figure.subplots(1, len(ratios), sharex=True, sharey=True, squeeze=False)[0]
     for panel, (name, own) in zip(panels, ratios.items()):
         labels, colours = zip(*_BARS.values())
