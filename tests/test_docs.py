@@ -11,7 +11,7 @@ from types import FunctionType
 
 import pytest
 
-from tests.checks import ROOT, slow
+from tests.checks import ROOT, slow, tiers
 from vecrt import learning
 from vecrt.supervisor.options import Options
 
@@ -30,14 +30,7 @@ EXAMPLES = {
 }
 
 
-QUICK = {"README", "control", "multi-agent", "failures", "workers", "quickstart", "sensor_env"}
-
-
-def tiers(names):
-    return [
-        pytest.param(name, id=Path(name).stem, marks=() if Path(name).stem in QUICK else slow)
-        for name in names
-    ]
+QUICK = [page for page in PAGES if page.stem in {"README", "control", "multi-agent", "failures", "workers"}]
 
 
 def blocks_of(page, language="python"):
@@ -51,7 +44,7 @@ def run(command, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", tiers(filter(blocks_of, PAGES)))
+@pytest.mark.parametrize("page", tiers(filter(blocks_of, PAGES), *QUICK), ids=lambda page: page.stem)
 def test_a_pages_code_runs(page, tmp_path):
     blocks = blocks_of(page)
     if page.stem == "tutorial":
@@ -70,7 +63,9 @@ def test_the_tutorials_commands_run(tmp_path):
     assert (tmp_path / "runs/reach-on-ray/curve.png").exists()
 
 
-@pytest.mark.parametrize("name", tiers(path.stem for path in sorted(ROOT.glob("examples/*.py"))))
+@pytest.mark.parametrize(
+    "name", tiers([path.stem for path in sorted(ROOT.glob("examples/*.py"))], "quickstart", "sensor_env")
+)
 def test_an_example_runs(name, tmp_path):
     arguments, pattern = EXAMPLES[name]
     assert re.search(pattern, out := run([sys.executable, "-m", f"examples.{name}", *arguments], tmp_path)), (

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import vecrt
-from tests.checks import interrupted
+from tests.checks import interrupted, tiers
 from tests.envs import FAULTS, counters
 
 N, LENGTH = 5, 4
@@ -75,9 +75,7 @@ def settings(seed, monkeypatch):
     }
 
 
-seeds = pytest.mark.parametrize(
-    "seed", [*range(3), *[pytest.param(x, marks=pytest.mark.slow) for x in range(3, 12)]]
-)
+seeds = pytest.mark.parametrize("seed", tiers(range(12), 0, 1, 2))
 
 
 @seeds
