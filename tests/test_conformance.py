@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecrt
-from tests.checks import assert_matches_sync, needs_fork, needs_linux, slow, without_core
+from tests.checks import assert_matches_sync, needs_fork, needs_linux, without_core
 from tests.conformance import Conformance
 from tests.envs import Sampler, Word
 from vecrt.system import native
@@ -46,7 +46,6 @@ class TestCallerSteps(Local):
     options, isolates, space_names = {"num_workers": 2, "caller_steps": True}, False, ["all"]
 
 
-@slow
 class TestOneEnvAWorkerInTurn(Local):
     options, space_names = {"num_workers": 5, "max_concurrency": 2}, ["all"]
 
