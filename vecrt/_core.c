@@ -2,10 +2,10 @@
  *
  *   Signals   wakes workers and waits for them              system/signals.py
  *   Stepper   a worker's loop over its envs                 worker/group.py
- *   scatter, gather   actions onto the board, a batch off   worker/board.py
+ *   scatter, gather   actions onto the board, a batch off   board/board.py
  *   measure, cut, store   ragged arrays, such as graphs'    batching/columns.py, system/mailbox.py
  *
- * The board's columns are arrays of shape (slots, rows, ...); worker/board.py describes them.
+ * The board's columns are arrays of shape (slots, rows, ...); board/board.py describes them.
  */
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
@@ -25,7 +25,7 @@
 #define ARRAY(object) ((PyArrayObject *)(object))
 #define ITEM PyTuple_GET_ITEM
 
-enum { SKIP, STEP };                          /* Tasks; worker/protocol.py has the others. */
+enum { SKIP, STEP };                          /* Tasks; board/protocol.py has the others. */
 enum { PHASE, INDEX };                        /* The cells of worker/progress.py. */
 enum { PHASE_STEP = 6, ACTION_SENT = 255 };
 enum { INFO_KEYS = 248, INFO_VALUES = 16 };

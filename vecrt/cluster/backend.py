@@ -15,6 +15,8 @@ import ray
 import zmq
 
 from vecrt.batching import pickling
+from vecrt.board.board import Board, Plan
+from vecrt.board.protocol import Order, Reply
 from vecrt.cluster import direct
 from vecrt.cluster.actors import Actor, Actors, Loss
 from vecrt.cluster.host import Host, uses_tls
@@ -22,10 +24,8 @@ from vecrt.cluster.placement import Needs
 from vecrt.cluster.wire import Wire
 from vecrt.supervisor.backend import divide, shares_of
 from vecrt.supervisor.options import Options
-from vecrt.worker.board import Board, Plan
 from vecrt.worker.errors import name_envs
 from vecrt.worker.factories import Factory, pickle_registry
-from vecrt.worker.protocol import Order, Reply
 
 # An actor takes one request at a time, so it answers this often even if its workers do not: then it can be
 # closed, or given orders for the workers that are free.

@@ -9,12 +9,12 @@ from typing import Any
 
 import ray
 
+from vecrt.board.protocol import FAILED, Order, Reply
 from vecrt.cluster import direct
 from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
 from vecrt.cluster.wire import Wire
 from vecrt.supervisor.clock import SLICE
 from vecrt.supervisor.local import LocalBackend
-from vecrt.worker.protocol import FAILED, Order, Reply
 
 
 def uses_tls() -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from vecrt.worker.board import Board
+from vecrt.board.board import Board
 
 _OWN_FRAME = 1 << 16  # A column of this many bytes is sent from where it lies. Smaller ones are joined.
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from vecrt.board.board import Board, Plan
+from vecrt.board.protocol import Order
 from vecrt.supervisor.options import Options
-from vecrt.worker.board import Board, Plan
 from vecrt.worker.factories import Factories, Factory
-from vecrt.worker.protocol import Order
 
 
 class Backend(Protocol):

@@ -8,6 +8,8 @@ from typing import Any
 
 import psutil
 
+from vecrt.board.board import Board, Plan
+from vecrt.board.protocol import SIZE_SHIFT, Order, Reply
 from vecrt.supervisor import clock
 from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.options import Options
@@ -16,12 +18,10 @@ from vecrt.supervisor.starting import Starter
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
-from vecrt.worker.board import Board, Plan
 from vecrt.worker.factories import Factory
 from vecrt.worker.life import Post
 from vecrt.worker.origin import Origin
 from vecrt.worker.progress import Progress
-from vecrt.worker.protocol import SIZE_SHIFT, Order, Reply
 from vecrt.worker.server import Server
 
 _DESCRIPTORS = 8  # The most that one worker needs in the caller.

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from vecrt.batching import spaces
+from vecrt.board.board import Board, Plan
 from vecrt.supervisor.options import Options
 from vecrt.system import native
-from vecrt.worker.board import Board, Plan
 from vecrt.worker.server import Description
 
 _KINDS = {"single": "a single-agent env", "batched": "a batched env"}

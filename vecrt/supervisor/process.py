@@ -8,12 +8,12 @@ from typing import Any
 
 import psutil
 
+from vecrt.board.protocol import Reply, request
 from vecrt.supervisor.launching import Process, identify, is_running
 from vecrt.system import native
 from vecrt.worker import progress
 from vecrt.worker.errors import Deadlock, WaitTimeout, WorkerError, name_envs
 from vecrt.worker.life import Post, end_processes
-from vecrt.worker.protocol import Reply, request
 
 CLOSE_SECONDS = 4.0
 _DEADLOCK_SECONDS = 2.0

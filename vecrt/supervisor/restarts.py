@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vecrt.worker.board import Board
-from vecrt.worker.protocol import Replacement
+from vecrt.board.board import Board
+from vecrt.board.protocol import Replacement
 
 logger = logging.getLogger("vecrt")
 

@@ -10,6 +10,7 @@ from typing import Any
 from gymnasium.error import ClosedEnvironmentError
 
 from vecrt.batching import pickling
+from vecrt.board.protocol import FAILED, MOSTLY_WAITS, Order, Reply, request
 from vecrt.supervisor import restarts
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.clock import SLICE, RunningClock
@@ -19,7 +20,6 @@ from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.supervisor.recycling import Recycler
 from vecrt.worker import progress
 from vecrt.worker.errors import WorkerError, name_envs
-from vecrt.worker.protocol import FAILED, MOSTLY_WAITS, Order, Reply, request
 from vecrt.worker.server import Description
 
 _NOTHING = request("set_options", [], [])

@@ -13,6 +13,8 @@ from gymnasium.vector.utils import batch_space
 
 from vecrt.batching import pickling, spaces
 from vecrt.batching.packing import packed_space
+from vecrt.board.board import Board
+from vecrt.board.protocol import Order, request
 from vecrt.supervisor import stats
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.local import local_backend
@@ -22,9 +24,7 @@ from vecrt.supervisor.supervisor import Supervisor
 from vecrt.system import native, openmp
 from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
-from vecrt.worker.board import Board
 from vecrt.worker.factories import Factory
-from vecrt.worker.protocol import Order, request
 from vecrt.worker.snapshots import Snapshot
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])

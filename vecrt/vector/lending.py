@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from vecrt.board.board import Board
 from vecrt.system import native
-from vecrt.worker.board import Board
 
 SLOTS = 6
 _ALL = frozenset(range(SLOTS))

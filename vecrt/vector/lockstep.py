@@ -10,15 +10,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecrt.batching import columns, pickling, rollouts
 from vecrt.batching.spaces import ObservationMode
+from vecrt.board.board import StepResult
+from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, Order, request
 from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments, lending
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
 from vecrt.worker import policies
-from vecrt.worker.board import StepResult
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
-from vecrt.worker.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, Order, request
 
 
 class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):

@@ -10,6 +10,8 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from vecrt.batching.records import Block, read_blocks
+from vecrt.board.board import StepResult
+from vecrt.board.protocol import RESET, RESTORE, STEP, Order, request
 from vecrt.supervisor.clock import RunningClock
 from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments
@@ -17,10 +19,8 @@ from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
 from vecrt.vector.lending import Lender
 from vecrt.vector.statistics import EpisodeStatistics
-from vecrt.worker.board import StepResult
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
-from vecrt.worker.protocol import RESET, RESTORE, STEP, Order, request
 
 
 @dataclass

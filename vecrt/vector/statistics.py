@@ -4,7 +4,7 @@ from time import perf_counter
 
 import numpy as np
 
-from vecrt.worker.board import Plan, StepResult
+from vecrt.board.board import Plan, StepResult
 
 
 class EpisodeStatistics:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.spaces import same_space
-from vecrt.worker.board import Rows
+from vecrt.board.board import Rows
 from vecrt.worker.kinds import Layered, Result, Slot, samples
 
 

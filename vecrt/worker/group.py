@@ -15,12 +15,13 @@ from vecrt.batching import pickling
 from vecrt.batching.columns import Encoder
 from vecrt.batching.compiled import core
 from vecrt.batching.records import InfoWriter
+from vecrt.board import protocol
+from vecrt.board.board import ACTION_DTYPES, Board, Rows
+from vecrt.board.protocol import Replacement
 from vecrt.sensing import in_place
-from vecrt.worker import progress, protocol, snapshots
-from vecrt.worker.board import ACTION_DTYPES, Board, Rows
+from vecrt.worker import progress, snapshots
 from vecrt.worker.kinds import Result, Slot
 from vecrt.worker.progress import INDEX, PHASE, Progress
-from vecrt.worker.protocol import Replacement
 from vecrt.worker.record import Record
 
 

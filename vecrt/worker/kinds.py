@@ -15,7 +15,7 @@ from vecrt.batching.actions import unbatch
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.records import InfoWriter
-from vecrt.worker.board import Board, Rows
+from vecrt.board.board import Board, Rows
 from vecrt.worker.shortcut import shortcut
 
 Result = tuple[Any, Any, Any, Any, Any]

@@ -16,11 +16,11 @@ import multiprocess
 import multiprocess.util
 import psutil
 
+from vecrt.board.board import Board, Plan
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
 from vecrt.worker import progress
-from vecrt.worker.board import Board, Plan
 from vecrt.worker.factories import Factories
 from vecrt.worker.origin import Origin
 from vecrt.worker.server import Server

@@ -7,9 +7,9 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AutoresetMode
 
+from vecrt.board.board import Rows
 from vecrt.sensing.in_place import InPlaceEnv, find_in_place
 from vecrt.worker.agents import AgentDict, AgentRows
-from vecrt.worker.board import Rows
 from vecrt.worker.kinds import Batched, Result, Single
 
 

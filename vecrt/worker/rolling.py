@@ -11,8 +11,8 @@ from vecrt.batching.actions import checked_leaves
 from vecrt.batching.concatenation import take
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.rollouts import Frame, Recorder, View
+from vecrt.board.board import Board, Rows, StepResult
 from vecrt.worker import progress
-from vecrt.worker.board import Board, Rows, StepResult
 from vecrt.worker.group import Group
 
 

@@ -11,16 +11,16 @@ from gymnasium.vector import AutoresetMode
 from vecrt.batching import pickling
 from vecrt.batching.leaves import find_leaves
 from vecrt.batching.spaces import share_equal
+from vecrt.board.board import Board, Plan
+from vecrt.board.protocol import FAILED, MOSTLY_WAITS, SIZE_SHIFT, Replacement, request
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
 from vecrt.worker import policies, progress, snapshots
-from vecrt.worker.board import Board, Plan
 from vecrt.worker.errors import Failure
 from vecrt.worker.factories import Factory
 from vecrt.worker.group import Group
 from vecrt.worker.progress import INDEX, JOURNAL, PHASE, Progress
-from vecrt.worker.protocol import FAILED, MOSTLY_WAITS, SIZE_SHIFT, Replacement, request
 from vecrt.worker.record import Record, record_for
 from vecrt.worker.rolling import Roller
 

@@ -10,7 +10,7 @@ from gymnasium.utils import EzPickle
 
 from vecrt.batching import pickling
 from vecrt.batching.leaves import children
-from vecrt.worker.board import Rows
+from vecrt.board.board import Rows
 from vecrt.worker.kinds import Single, layers
 from vecrt.worker.record import Record
 
