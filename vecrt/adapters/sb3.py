@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from vecrt.adapters import inspection
+from vecrt.batching.batch import Batch, StepResult
 from vecrt.vector.arguments import check_factories
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
@@ -20,9 +21,19 @@ __all__ = ["SubprocVecEnv"]
 
 class _Envs(AsyncVectorEnv):
     _lists_infos = _any_bounds = True
+    reset_infos: dict[int, dict[str, Any]]
 
     def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
         return {"seed": seed, "options": options} if options else {"seed": seed}
+
+    def _result(self, batch: Batch) -> StepResult:
+        """A row that has ended gets the info of its last step, and that of its reset is set aside."""
+        self.reset_infos = {}
+        for row in np.flatnonzero(batch.terminated | batch.truncated).tolist():
+            after_reset = self.reset_infos[row] = batch.infos[row]
+            final_info = after_reset.pop("final_info", {})
+            batch.infos[row] = {**final_info, "terminal_observation": after_reset.pop("final_obs")}
+        return super()._result(batch)
 
 
 class SubprocVecEnv(VecEnv):
@@ -68,16 +79,8 @@ class SubprocVecEnv(VecEnv):
         infos: Any
         observations, rewards, terminated, truncated, infos = self._envs.step_wait()
         dones = terminated | truncated
-        for env in dones.nonzero()[0]:
-            after_reset = self.reset_infos[env] = infos[env]
-            infos[env] = {
-                **after_reset.pop("final_info"),
-                "terminal_observation": after_reset.pop("final_obs"),
-            }
-            if truncated[env] and after_reset.pop("restarted", False):
-                infos[env]["restarted"] = True
-            if self._envs.agents:
-                infos[env]["alive"] = after_reset["alive"]
+        for row, info in self._envs.reset_infos.items():
+            self.reset_infos[row] = info
         for info, cut in zip(infos, (truncated & ~terminated).tolist()):
             info["TimeLimit.truncated"] = cut
         return observations, rewards, dones, infos

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +102,16 @@ class InfoWriter:
             if objects:
                 group[1].append(objects)
         return [(form, b"".join(numbers), objects) for form, (numbers, objects) in groups.items()]
+
+
+def renumbered(records: Sequence[Record], shift: int) -> list[Record]:
+    """Return the same infos, for the rows that lie `shift` further on."""
+    moved: list[Record] = []
+    for row, form, numbers, objects in records:
+        block = np.frombuffer(numbers, compile_form(form)[1]).copy()
+        block["env"] += shift
+        moved.append((row + shift, form, block.tobytes(), objects))
+    return moved
 
 
 def _flatten(info: dict[Any, Any], numbers: list[bytes], objects: list[bytes], name: str) -> Form:

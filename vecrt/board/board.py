@@ -13,11 +13,10 @@ from gymnasium.vector import AutoresetMode
 from vecrt.batching import columns, pickling
 from vecrt.batching.actions import checked_leaves
 from vecrt.batching.compiled import core
-from vecrt.batching.infos import batch_infos, list_infos
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.ragged import codec_for
-from vecrt.batching.records import SHARED_INFO, Block, read_blocks, read_shared
+from vecrt.batching.records import SHARED_INFO
 
 # Actions keep the dtype that the caller gave them, as under `SyncVectorEnv`. A row's code is its position
 # here, or `SENT` for a value that travels in the order's message.
@@ -25,8 +24,7 @@ ACTION_DTYPES = tuple(np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f
 SENT = 255
 _CODES = {dtype: code for code, dtype in enumerate(ACTION_DTYPES)}
 _CACHE_LINE = 64
-
-StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Any]
+_AGENT_COLUMNS = {"rows": ["alive"], "dict": ["alive", "agent terminated", "agent truncated"]}
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Board:
     Attributes:
         tasks, slots, previous: For each env: what to do, the slot to write, and the slot written before.
         columns: Arrays of shape (slots, rows, ...), by name; the observation's array leaves by number.
-            "ended" is true while a row waits for a reset.
+            "ended" is true while a row waits for a reset. `batching/events.py` explains "events".
         infos: A column of flat numeric infos, which the compiled core writes. `info_sizes` is 0 for none.
     """
 
@@ -79,10 +77,9 @@ class Board:
         reward_shape = plan.reward_space.shape if plan.reward_space else per_agent
         forms: dict[Any, tuple[Any, tuple[int, ...]]] = {"rewards": ("f8", reward_shape)}
         forms |= dict.fromkeys(["terminated", "truncated", "ended"], ("?", ()))
-        self._extras = {"rows": ["alive"], "dict": ["alive", "agent terminated", "agent truncated"]}.get(
-            plan.kind, ["scalar"] if plan.reward_space else []
-        )
-        forms |= dict.fromkeys(self._extras, ("?", per_agent))
+        forms["events"] = ("u1", ())
+        self.extra_columns = ["scalar"] if plan.reward_space else _AGENT_COLUMNS.get(plan.kind, [])
+        forms |= dict.fromkeys(self.extra_columns, ("?", per_agent))
         forms |= {number: (leaf.dtype, leaf.shape) for number, leaf in enumerate(self.layout.fixed)}
         self._forms = forms | {"infos": (np.uint8, (SHARED_INFO.itemsize * self.is_plain,))}
         sizes = [n * np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in self._forms.values()]
@@ -98,7 +95,6 @@ class Board:
             [8 * envs, 3 * envs, len(self._widths) * n, *[n * each for each in self._widths]]
         )
         self.nbytes = self.slot_start(plan.slots)
-        self._is_scalarized = False
 
     def slot_start(self, slot: int) -> int:
         return _align(self._head[-1], mmap.ALLOCATIONGRANULARITY) + slot * self.slot_bytes
@@ -125,10 +121,9 @@ class Board:
             strides = self.slot_bytes, *np.ndarray((n, *shape), dtype, buffer, start).strides
             self.columns[name] = np.ndarray((self.plan.slots, n, *shape), dtype, buffer, start, strides)
         self.infos = self.columns.pop("infos")
-        self._shared_infos = self.infos.view(SHARED_INFO)[..., 0] if self.is_plain else self.infos
-        self.info_sizes = self._shared_infos["size"] if self.is_plain else None
+        self.shared_infos = self.infos.view(SHARED_INFO)[..., 0] if self.is_plain else self.infos
+        self.info_sizes = self.shared_infos["size"] if self.is_plain else None
         self.leaves = [self.columns[number] for number in range(len(self.layout.fixed))]
-        self._results = [self.columns[name] for name in ("rewards", "terminated", "truncated", *self._extras)]
         return self
 
     def rows(self, envs: range) -> slice:
@@ -182,60 +177,6 @@ class Board:
         """Return a piece of each ragged leaf, which may refer to `message`, and the records of infos."""
         found, records, _ = columns.read_header(message)
         return [codec.decode(column, message) for codec, column in zip(self.codecs, found)], records
-
-    def read(
-        self,
-        slots: np.ndarray | int,
-        rows: np.ndarray | slice,
-        pieces: Sequence[Sequence[Any]] = (),
-        blocks: Sequence[Block] = (),
-        leaves: list[np.ndarray] | None = None,
-        as_list: bool = False,
-    ) -> StepResult:
-        """Return a slice of one slot, or rows each from its own. `leaves` stand in for the array leaves."""
-        wanted = self._results + self.leaves if leaves is None else self._results
-        found = (
-            core.gather(wanted, slots, rows) if core else [column[slots, rows].copy() for column in wanted]
-        )
-        count = len(self._results)
-        parts = found[count:] if leaves is None else leaves
-        if self.codecs:
-            ragged = [codec.join(own) for codec, own in zip(self.codecs, zip(*pieces))]
-            parts = self.layout.interleave(parts, ragged)
-        infos = core.gather_infos(self.infos, slots, rows) if core and not blocks and not as_list else None
-        if infos is None:
-            if self.info_sizes is not None and np.count_nonzero(self.info_sizes[slots, rows]):
-                blocks = [*read_shared(self._shared_infos[slots, rows]), *blocks]
-            infos = (
-                (list_infos if as_list else batch_infos)(blocks, len(found[0])) if blocks or as_list else {}
-            )
-        if self._extras:
-            found[0] = self._add_extras(found[0], found[3:count], infos)
-        return self.layout.build(parts), found[0], found[1], found[2], infos
-
-    def read_replies(self, slot: int, rows: slice, replies: Sequence[Any], **how: Any) -> StepResult:
-        """`read` for the neighbouring rows that the messages `replies` cover, in their order."""
-        opened = [self.open_reply(message) for message in replies]
-        groups = [group for _, records in opened for group in records]
-        blocks = read_blocks(groups) if groups else []
-        if rows.start:
-            blocks = [block._replace(envs=block.envs - rows.start) for block in blocks]
-        return self.read(slot, rows, [pieces for pieces, _ in opened], blocks, **how)
-
-    def _add_extras(self, rewards: np.ndarray, extras: list[np.ndarray], infos: Any) -> np.ndarray:
-        if (space := self.plan.reward_space) is not None:
-            # A wrapper may turn the vector into one number, and leave the env's `reward_space` in sight.
-            self._is_scalarized |= bool(extras[0].any())
-            if self._is_scalarized:
-                return rewards.reshape(len(rewards), -1)[:, 0].copy()
-            return rewards.astype(space.dtype) if np.dtype(space.dtype).kind == "f" else rewards
-        for name, values in zip(("alive", "terminated", "truncated"), extras):
-            if isinstance(infos, list):
-                for info, value in zip(infos, values.tolist()):
-                    info[name] = value
-            else:
-                infos[name], infos[f"_{name}"] = values, np.ones(len(values), np.bool_)
-        return rewards
 
 
 def _align(size: int, unit: int) -> int:

@@ -9,12 +9,16 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 import numpy as np
 from gymnasium import Space
 from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from vecrt.batching import pickling, spaces
+from vecrt.batching.batch import Batch, StepResult
+from vecrt.batching.flags import FlagWriter
 from vecrt.batching.packing import packed_space
 from vecrt.board.board import Board
 from vecrt.board.protocol import Order, request
+from vecrt.board.reading import Reader
 from vecrt.supervisor import stats
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.local import local_backend
@@ -53,6 +57,7 @@ class Base:
     """A subclass calls `_open`, and implements `_settle`. It may override `_backend` and `_batch_size`."""
 
     _any_bounds: ClassVar[bool] = False  # Whether the envs' action spaces may differ in their bounds.
+    _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
     closed = False
     num_envs: int
     single_observation_space: Space[Any]
@@ -94,6 +99,8 @@ class Base:
     ) -> None:
         self._board: Board = self._supervisor.board
         self._plan = plan = self._board.plan
+        self._reader = Reader(self._board, self._lists_infos)
+        self._flags = FlagWriter(plan.kind == "rows" and plan.autoreset_mode is AutoresetMode.SAME_STEP)
         self.num_envs, self.agents = plan.edges[-1], plan.agents
         self._count, self._signatures = len(found), [own.signature for own in found]
         self._worker_of = [worker for worker, span in enumerate(self._supervisor.spans) for _ in span]
@@ -242,6 +249,11 @@ class Base:
             self._supervisor.end()  # Only this call has failed.
             raise
 
+    def _result(self, batch: Batch) -> StepResult:
+        """A batch as the user gets it."""
+        self._flags.add_flags(batch)
+        return batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
+
     def _choose(self, indices: Indices) -> list[int]:
         return arguments.choose(indices, self._count)
 
@@ -283,4 +295,4 @@ class Base:
         self.closed = True
         self._supervisor.close(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout, finish)
         self._finalizer.cancel()
-        del self._board
+        del self._board, self._reader

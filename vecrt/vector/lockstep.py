@@ -1,7 +1,7 @@
 """A `gymnasium.vector.VectorEnv` that steps its envs in worker processes, in lockstep."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from gymnasium import logger
@@ -9,8 +9,8 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecrt.batching import columns, pickling, rollouts
+from vecrt.batching.batch import StepResult
 from vecrt.batching.spaces import ObservationMode
-from vecrt.board.board import StepResult
 from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, Order, request
 from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments, lending
@@ -52,8 +52,6 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         recycle_steps: Replace a worker after this many steps.
         recycle_bytes: Replace a worker that has gained this much resident memory.
     """
-
-    _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
 
     def __init__(
         self,
@@ -184,12 +182,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     def _read(self, replies: dict[int, Any]) -> StepResult:
         leaves = self._lender.leaves(self._slot) if self._lender.is_needed else None
-        if not any(replies.values()):
-            return self._board.read(self._slot, self._rows, (), (), leaves, self._lists_infos)
         messages = [message for _, message in sorted(replies.items()) if message]
-        return self._board.read_replies(
-            self._slot, self._rows, messages, leaves=leaves, as_list=self._lists_infos
-        )
+        return self._result(self._reader.read_replies(self._slot, self._rows, messages, leaves))
 
     def _give_up(self, before: int) -> None:
         """After an interrupt between the two halves of a call, nobody will wait for its results."""

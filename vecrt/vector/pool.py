@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
+from vecrt.batching.batch import StepResult
 from vecrt.batching.records import Block, read_blocks
-from vecrt.board.board import StepResult
 from vecrt.board.protocol import RESET, RESTORE, STEP, Order, request
 from vecrt.supervisor.clock import RunningClock
 from vecrt.supervisor.options import Options, check_count
@@ -261,7 +261,7 @@ class Pool(Base):
         rows = np.concatenate(parts) if parts[1:] else parts[0]
         self._ready, self._idle = self._ready - len(rows), self._idle + len(rows)
         self._waiting[rows] = True
-        result = board.read(self._slots_of(rows), rows, pieces, blocks)
+        result = self._result(self._reader.read(self._slots_of(rows), rows, pieces, blocks))
         result[4]["env_id"] = ids = rows.astype(np.int32)
         self._handed = ids.tobytes()
         if self._statistics:

@@ -4,7 +4,8 @@ from time import perf_counter
 
 import numpy as np
 
-from vecrt.board.board import Plan, StepResult
+from vecrt.batching.batch import StepResult
+from vecrt.board.board import Plan
 
 
 class EpisodeStatistics:

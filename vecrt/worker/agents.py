@@ -9,7 +9,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.spaces import same_space
 from vecrt.board.board import Rows
-from vecrt.worker.kinds import Layered, Result, Slot, samples
+from vecrt.worker.kinds import Layered, Result, Single, Slot, samples
 
 
 def empty_sample(space: spaces.Space[Any]) -> Any:
@@ -123,8 +123,6 @@ class AgentRows(Layered):
         for own, (observation, _, terminated, truncated, info) in enumerate(zip(*result), row):
             if terminated or truncated:
                 slot.infos.add(own, {"final_obs": observation, "final_info": info or {}})
-            if over:  # The flags alone do not tell, since agents may also end in mid-episode.
-                slot.infos.add(own, {"autoreset": True})
 
     def _alive(self, waits: bool) -> list[bool]:
         alive = () if waits else set(self.env.agents)
@@ -140,6 +138,10 @@ class AgentRows(Layered):
             slot.layout.write(slot.targets, own, observation)
             if info:
                 slot.infos.add(own, info)
+
+    def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
+        rows = slice(row, row + self.size)
+        self._store_row_events(slot, rows, shared, idle=~slot.columns["alive"][rows])
 
 
 class AgentDict(AgentRows):
@@ -176,3 +178,6 @@ class AgentDict(AgentRows):
         slot.layout.write(slot.targets, row, observation)
         if info:
             slot.infos.add(row, info)
+
+    def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
+        Single.store_events(self, slot, row, shared, waits)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecrt.batching import pickling
+from vecrt.batching import events, pickling
 from vecrt.batching.columns import Encoder
 from vecrt.batching.compiled import core
 from vecrt.batching.records import InfoWriter
@@ -22,7 +22,12 @@ from vecrt.sensing import in_place
 from vecrt.worker import progress, snapshots
 from vecrt.worker.kinds import Result, Slot
 from vecrt.worker.progress import INDEX, PHASE, Progress
-from vecrt.worker.record import Record
+from vecrt.worker.record import EnvState, Record
+
+_FLAGS = ("terminated", "truncated", "ended", "events")  # The columns that are zero after the usual step.
+_AFTER_RESET = events.RESET | events.FRESH | events.VOID
+_AFTER_END = events.OVER | events.FRESH
+_AFTER_LOSS = _AFTER_END | events.LOST | events.VOID
 
 
 class Group:
@@ -68,7 +73,7 @@ class Group:
                 board.action_layout.build(action_leaves),
                 ACTION_DTYPES,
                 board.columns["rewards"][:, rows],
-                tuple(board.columns[name][:, rows] for name in ("terminated", "truncated", "ended")),
+                tuple(board.columns[name][:, rows] for name in _FLAGS),
                 board.infos[:, rows],
                 *(board.tasks[envs], board.slots[envs], board.seconds[envs], self._progress.page),
             )
@@ -108,13 +113,15 @@ class Group:
         self._cells[PHASE] = progress.STEP
         if (task := self._tasks[record.index]) != protocol.STEP:
             self._do_other(record, task)
-        elif record.finished:
-            self._finish(record, record.finished, over=True)
-        elif record.ended:
-            self._store(record, record.kind.first(*self._autoreset(record)), False, False)
-        elif record.last:
+        elif record.state is EnvState.ENDED:
+            self._store(record, record.kind.first(*self._autoreset(record)), _AFTER_RESET)
+        elif record.state is EnvState.FINISHED:
+            assert record.finished is not None
+            self._finish(record, record.finished, _AFTER_END)
+        elif record.state is EnvState.LOST:
+            assert record.last is not None
             had_ended = record.last.columns["ended"]
-            self._finish(record, record.kind.lost(self._board.layout, record.last), over=True)
+            self._finish(record, record.kind.lost(self._board.layout, record.last), _AFTER_LOSS)
             if had_ended.any():  # Those rows of a batched env are reset a step late, with the others.
                 record.restarted = had_ended
         else:
@@ -130,30 +137,41 @@ class Group:
                 result = record.kind.step(self._board.action_layout, actions, at)
             self._finish(record, result)
 
-    def _finish(self, record: Record, result: Result, over: bool = False) -> None:
-        """Store the result of a step, after a reset if the mode asks for one."""
-        waits = over = over or bool(record.kind.is_over(result))
+    def _finish(self, record: Record, result: Result, shared: int = 0) -> None:
+        """Store the result of a step, after a reset if the mode asks for one.
+
+        `shared` has the events that the result itself does not show.
+        """
+        if not shared and record.kind.is_over(result):
+            shared |= _AFTER_END
         if self.is_same_step:
+            over = bool(shared & events.OVER)
             record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
             if over:
                 plan = self._board.plan
                 if plan.replaces and not record.last:
                     self._progress.note(("finished", record.index, result))
-                reward, waits = copy.copy(result[1]), False
+                reward = copy.copy(result[1])
                 observation, info = self._autoreset(record)
                 if plan.replaces and plan.autoreset_mode is AutoresetMode.DISABLED:
                     self._progress.note(("passed",))  # In a rollout, which then loses what lockstep would.
                 result = observation, reward, result[2], result[3], info
-        self._store(record, result, over, waits)
+                shared |= events.RESET
+        self._store(record, result, shared)
 
-    def _store(self, record: Record, result: Result, over: bool, waits: bool) -> None:
-        slot = self._slots[record.index]
-        record.kind.store(self._targets[slot], record.row, result, over, waits)
-        record.ended = waits
-        if record.restarted is not False:
-            for row in np.flatnonzero(np.broadcast_to(record.restarted, record.kind.size)).tolist():
-                self._infos.add(record.row + row, {"restarted": True})
-            record.restarted, record.finished, record.last = False, None, None
+    def _store(self, record: Record, result: Result, shared: int) -> None:
+        """`shared` has the events of the env as a whole."""
+        slot, infos = self._slots[record.index], self._infos.records
+        target, earlier_infos = self._targets[slot], len(infos)
+        over = bool(shared & events.OVER)
+        waits = over and not shared & events.RESET
+        record.kind.store(target, record.row, result, over, waits)
+        record.kind.store_events(target, record.row, shared, waits)
+        record.state = EnvState.ENDED if waits else EnvState.RUNNING
+        record.infos = infos[earlier_infos:]
+        if record.restarted is not None:
+            target.columns["events"][record.rows][record.restarted] |= events.RESTARTED
+            record.restarted = record.finished = record.last = None
         if self._info_sizes is not None:  # The core's.
             self._info_sizes[slot, record.row] = 0
             record.direct = None if waits else record.direct or self._direct(record)
@@ -186,7 +204,8 @@ class Group:
             else record.kind.reset
         )
         self._cells[PHASE] = progress.RESET
-        has_failed = record.restarted is True and any(value is not None for value in arguments.values())
+        is_rebuilt = record.restarted is not None and record.restarted.all()
+        has_failed = is_rebuilt and any(value is not None for value in arguments.values())
         if record.seed is not None and arguments.get("seed") is None:
             arguments["seed"] = record.seed
         try:
@@ -205,7 +224,7 @@ class Group:
         if task == protocol.RESET:
             result = record.kind.first(*self._reset(record, pickling.loads(payload)))
             record.finished = record.last = None
-            return self._store(record, result, False, False)
+            return self._store(record, result, _AFTER_RESET)
         if task == protocol.RESTORE:
             self._cells[PHASE] = progress.CALL
             rows = snapshots.restore(record, payload)
@@ -219,6 +238,8 @@ class Group:
         for name, column in self._board.columns.items():
             is_result = isinstance(name, str) and name not in ("ended", "alive")
             column[slot, record.rows] = 0 if clear and is_result else rows.columns[name]
+        record.kind.last_events = rows.columns["events"] & events.LASTING | events.VOID
+        self._board.columns["events"][slot, record.rows] = record.kind.last_events
         for cells, values in zip(self._ragged, rows.ragged):
             cells.update(enumerate(values, record.row))
         if self._info_sizes is not None:
@@ -268,7 +289,8 @@ class Group:
             for name, value in replacement.attributes.items():
                 record.kind.set(name, pickling.loads(value))
             record.row = self._board.plan.edges[self.span[index]]
-            record.seed, record.options, record.restarted = replacement.seed, replacement.options, True
+            record.seed, record.options = replacement.seed, replacement.options
+            record.restarted = np.ones(record.kind.size, np.bool_)
             record.finished = finished.get(index)
             if replacement.rows is not None:
                 self.inherit(record, replacement.rows)
@@ -277,7 +299,13 @@ class Group:
 
     @staticmethod
     def inherit(record: Record, rows: Rows) -> None:
-        record.last, record.ended, record.is_blank = rows, bool(rows.columns["ended"].all()), True
+        """Let a rebuilt env go on from the last results of the one that it replaces."""
+        record.last, record.is_blank = rows, True
+        record.kind.last_events = rows.columns["events"]
+        if record.finished:
+            record.state = EnvState.FINISHED
+        else:
+            record.state = EnvState.ENDED if rows.columns["ended"].all() else EnvState.LOST
 
     def for_call(self, index: int) -> Record:
         """A rebuilt env is reset first, since `render` and the like need an episode."""

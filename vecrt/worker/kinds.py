@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from vecrt.batching import events
 from vecrt.batching.actions import unbatch
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
@@ -29,8 +30,8 @@ class Slot:
         self.targets = board.layout.interleave([leaf[slot] for leaf in board.leaves], ragged)
         self.layout, self.infos = board.layout, infos
         # Memory views take one number several times as fast as arrays do.
-        self.rewards, self.terminated, self.truncated, self.ended = (
-            self.columns[name].data for name in ("rewards", "terminated", "truncated", "ended")
+        self.rewards, self.terminated, self.truncated, self.ended, self.events = (
+            self.columns[name].data for name in ("rewards", "terminated", "truncated", "ended", "events")
         )
 
 
@@ -54,6 +55,7 @@ class Single:
     agents: tuple[Any, ...] = ()
     reward_space: spaces.Box | None = None
     known_step: Callable[[Any], Any] | None = None  # Whatever may change the wrappers must clear it.
+    last_events = np.zeros(1, np.uint8)  # Kept up only by the kinds that have several rows.
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -117,6 +119,15 @@ class Single:
         if info:
             slot.infos.add(row, info)
         slot.layout.write(slot.targets, row, observation)
+
+    def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
+        """After `store`. `shared` has the events of the env as a whole."""
+        slot.events[row] = shared | events.IDLE if waits else shared
+
+    def _store_row_events(self, slot: Slot, rows: slice, shared: int, idle: np.ndarray) -> None:
+        ended = slot.columns["terminated"][rows] | slot.columns["truncated"][rows]
+        self.last_events = events.after_step(self.last_events, ended, idle) | shared
+        slot.columns["events"][rows] = self.last_events
 
     def _store_rewards(self, slot: Slot, rows: int | slice, reward: Any, count: tuple[int, ...]) -> None:
         array, space = np.asarray(reward), self.reward_space
@@ -202,6 +213,10 @@ class Batched(Layered):
             slot.infos.add_batch(
                 np.arange(row, rows.stop), {**infos, "_final_obs": ended} if unmasked else infos
             )
+
+    def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
+        rows = slice(row, row + self.size)
+        self._store_row_events(slot, rows, shared, idle=slot.columns["ended"][rows])
 
 
 def _batch(layout: Layout, rows: Rows) -> Any:

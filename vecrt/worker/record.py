@@ -1,42 +1,66 @@
 """All that a worker knows about one env."""
 
-from collections.abc import Callable
+import enum
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecrt.batching import records
 from vecrt.board.board import Rows
 from vecrt.sensing.in_place import InPlaceEnv, find_in_place
 from vecrt.worker.agents import AgentDict, AgentRows
 from vecrt.worker.kinds import Batched, Result, Single
 
 
+class EnvState(enum.Enum):
+    """What an env does when it is next told to step."""
+
+    # Snapshots store these numbers.
+    RUNNING = 0  # It steps.
+    ENDED = 1  # It resets.
+    LOST = 2  # It reports that its episode was lost with the env that it replaces.
+    FINISHED = 3  # It reports the last step of the env that it replaces, whose same-step autoreset failed.
+
+
 @dataclass(slots=True)
 class Record:
-    """An env's next step is the first of these that applies.
+    """One env in its worker.
 
-    | State | The next step |
-    |---|---|
-    | `finished` | Reports that last step, whose same-step autoreset failed, and resets the env |
-    | `ended` | Resets the env |
-    | `last` | Reports that the episode, which had got that far, was lost with an earlier env |
-    | None of them | Steps the env. The compiled core may do that itself, by calling `direct`. |
+    Attributes:
+        index: Its place in its group.
+        row: Its first row on the board.
+        direct: While it is running, the compiled core may step it by calling this.
+        options: For its autoresets, pickled.
+        infos: Those that came with the last result that the core did not store. A policy's first masks
+            are read from them.
+
+    These matter only between a restart and the next result:
+
+    Attributes:
+        last: The last results of the env that it replaces.
+        finished: The step that the state FINISHED reports.
+        restarted: Which of its rows have to report the restart.
+        seed: For its first reset.
+        is_blank: It has never been reset.
     """
 
-    index: int  # In its group.
+    index: int
     kind: Single
     in_place: InPlaceEnv | None = None
-    row: int = 0  # Its first on the board.
-    finished: Result | None = None
-    ended: bool = False
-    last: Rows | None = None
+    row: int = 0
+    state: EnvState = EnvState.RUNNING
     direct: Callable[[Any], Any] | None = None
-    restarted: Any = False  # Whether to report a restart with the next result; or for which of its rows.
-    seed: int | None = None  # For the first reset of a rebuilt env.
-    is_blank: bool = False  # Rebuilt in mid-run, and never reset.
-    options: bytes | None = None  # For autoresets, pickled.
+    options: bytes | None = None
+    infos: Sequence[records.Record] = ()
+    last: Rows | None = None
+    finished: Result | None = None
+    restarted: np.ndarray | None = None
+    seed: int | None = None
+    is_blank: bool = False
 
     @property
     def rows(self) -> slice:

@@ -8,10 +8,13 @@ from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import pickling
 from vecrt.batching.actions import checked_leaves
+from vecrt.batching.batch import StepResult
 from vecrt.batching.concatenation import take
+from vecrt.batching.flags import FlagWriter
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.rollouts import Frame, Recorder, View
-from vecrt.board.board import Board, Rows, StepResult
+from vecrt.board.board import Board, Rows
+from vecrt.board.reading import Reader
 from vecrt.worker import progress
 from vecrt.worker.group import Group
 
@@ -55,9 +58,9 @@ class Roller:
         )
 
     def _read(self, parts: list[Any]) -> StepResult:
-        if not parts:
-            return self._board.read(self._slot, self._rows)
-        return self._board.read_replies(self._slot, self._rows, [b"".join(parts)])
+        batch = Reader(self._board).read_replies(self._slot, self._rows, [b"".join(parts)] if parts else [])
+        FlagWriter(marks_autoreset=False).add_flags(batch)
+        return batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
 
     def run(self) -> list[Any]:
         group, frames = self._group, self._frames

@@ -191,7 +191,7 @@ class Server:
     ) -> list[Any]:
         """Rebuild envs, then finish the order `message`.
 
-        If they had never run, that `is_first` and no restart.
+        `is_first` says that the envs never ran: replacing those is a first start, not a restart.
         """
         self._progress.take_over(journal)
         time.sleep(delay)
@@ -199,8 +199,9 @@ class Server:
             self._prepare(plan.kind, plan.autoreset_mode)
             self.attach(plan)
         self._group.rebuild({env - self._span.start: value for env, value in replacements.items()})
-        for record in self._group.records if is_first else ():
-            record.restarted, record.seed = False, None
+        if is_first:
+            for record in self._group.records:
+                record.restarted = record.seed = None
         return (self._unfinished or functools.partial(self._carry_out, message or _STEP, False))()
 
     def leave(self) -> list[Any]:

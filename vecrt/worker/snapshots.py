@@ -8,15 +8,15 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
-from vecrt.batching import pickling
+from vecrt.batching import events, pickling, records
 from vecrt.batching.leaves import children
 from vecrt.board.board import Rows
 from vecrt.worker.kinds import Single, layers
-from vecrt.worker.record import Record
+from vecrt.worker.record import EnvState, Record
 
 _HOOKS = "give it the methods `snapshot_state()` and `restore_state(state)`"
 _PYGAME_HANDLES = ("Surface", "Clock", "Font", "Window", "Sound", "Channel")
-_RECORDED = ("ended", "last", "restarted", "seed", "is_blank")
+_RECORDED = ("state", "last", "finished", "restarted", "seed", "is_blank")
 
 
 class Snapshot(NamedTuple):
@@ -71,7 +71,8 @@ def take(record: Record, rows: Rows) -> Snapshot:
             raise TypeError(
                 f"cannot take a snapshot of {type(layer).__name__}, as {error}: {_HOOKS}"
             ) from error
-    pickler.dump((rows, [getattr(record, name) for name in _RECORDED]))
+    fields = {name: getattr(record, name) for name in _RECORDED}
+    pickler.dump((rows, fields | {"infos": records.renumbered(record.infos, -record.row)}))
     return Snapshot(signature(record.kind), file.getvalue())
 
 
@@ -83,14 +84,41 @@ def restore(record: Record, data: bytes) -> Rows:
         def persistent_load(self, place: int) -> Any:
             return chain[place]
 
+        def find_class(self, module: str, name: str) -> Any:
+            is_rows_of_0_2 = (module, name) == ("vecrt.worker.board", "Rows")
+            return Rows if is_rows_of_0_2 else super().find_class(module, name)
+
     unpickler = Unpickler(io.BytesIO(data))
     states, (rows, fields) = [unpickler.load() for _ in chain], unpickler.load()
     for layer, state in zip(chain, states):
         _put_state(layer, state)
-    for name, value in zip(_RECORDED, fields):
-        setattr(record, name, value)
-    record.direct = record.kind.known_step = record.finished = None
+    if isinstance(fields, list):
+        fields = _migrated(rows, *fields)
+    for name in _RECORDED:
+        setattr(record, name, fields[name])
+    record.infos = records.renumbered(fields["infos"], record.row)
+    record.direct = record.kind.known_step = None
     return rows
+
+
+def _migrated(
+    rows: Rows, ended: bool, last: Rows | None, restarted: Any, seed: int | None, is_blank: bool
+) -> dict[str, Any]:
+    """The fields of a state that vecrt 0.2 stored, as in a run folder. This also gives `rows` its events."""
+    columns = rows.columns
+    has_agent_rows = "alive" in columns and "agent terminated" not in columns
+    idle = ~columns["alive"] if has_agent_rows else columns["ended"]
+    columns["events"] = idle * np.uint8(events.LASTING)
+    state = EnvState.RUNNING if last is None else EnvState.LOST
+    return {
+        "state": EnvState.ENDED if ended else state,
+        "last": None if last is None else rows,
+        "finished": None,
+        "restarted": None if restarted is False else np.broadcast_to(restarted, idle.shape),
+        "seed": seed,
+        "is_blank": is_blank,
+        "infos": (),
+    }
 
 
 def _has_hooks(layer: Any) -> bool:

@@ -1,0 +1,92 @@
+"""Making a batch from the board, and from the messages that hold what does not fit on it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecrt.batching.batch import Batch, RowIndex
+from vecrt.batching.compiled import core
+from vecrt.batching.infos import batch_infos, list_infos
+from vecrt.batching.records import Block, read_blocks, read_shared
+from vecrt.board.board import Board
+
+_COLUMNS = ("rewards", "terminated", "truncated", "events")
+
+
+class Reader:
+    """With `lists_infos` a batch has one info for each row, in place of Gymnasium's layout."""
+
+    def __init__(self, board: Board, lists_infos: bool = False) -> None:
+        self._board = board
+        self._lists_infos = lists_infos
+        self._results = [board.columns[name] for name in (*_COLUMNS, *board.extra_columns)]
+        self._results_and_leaves = self._results + board.leaves
+        self._is_scalarized = False
+
+    def read(
+        self,
+        slots: np.ndarray | int,
+        rows: RowIndex,
+        pieces: Sequence[Sequence[Any]] = (),
+        blocks: Sequence[Block] = (),
+        leaves: list[Any] | None = None,
+    ) -> Batch:
+        """Return a copy of a slice of one slot, or of an array of rows, each from its own slot.
+
+        Args:
+            pieces: The ragged leaves, for one run of rows after another.
+            blocks: The infos that came in messages, numbered by their place in the batch.
+            leaves: They stand in for the observation's arrays, which are then not copied.
+        """
+        board = self._board
+        wanted = self._results_and_leaves if leaves is None else self._results
+        if core:
+            found = core.gather(wanted, slots, rows)
+        else:
+            found = [column[slots, rows].copy() for column in wanted]
+        count = len(self._results)
+        parts = found[count:] if leaves is None else leaves
+        if board.codecs:
+            ragged = [codec.join(own) for codec, own in zip(board.codecs, zip(*pieces))]
+            parts = board.layout.interleave(parts, ragged)
+        infos = None
+        if core and not blocks and not self._lists_infos:
+            infos = core.gather_infos(board.infos, slots, rows)
+        if infos is None:
+            infos = self._read_infos(slots, rows, blocks, len(found[0]))
+        batch = Batch(rows, board.layout.build(parts), found[0], found[1], found[2], found[3], infos)
+        if board.extra_columns:
+            self._add_extras(batch, found[len(_COLUMNS) : count])
+        return batch
+
+    def read_replies(
+        self, slot: int, rows: slice, replies: Sequence[Any], leaves: list[Any] | None = None
+    ) -> Batch:
+        """`read` for the neighbouring rows that the messages `replies` cover, in their order."""
+        opened = [self._board.open_reply(message) for message in replies]
+        groups = [group for _, records in opened for group in records]
+        blocks = read_blocks(groups) if groups else []
+        if rows.start:
+            blocks = [block._replace(envs=block.envs - rows.start) for block in blocks]
+        return self.read(slot, rows, [pieces for pieces, _ in opened], blocks, leaves)
+
+    def _read_infos(self, slots: np.ndarray | int, rows: RowIndex, blocks: Sequence[Block], size: int) -> Any:
+        board = self._board
+        if board.info_sizes is not None and np.count_nonzero(board.info_sizes[slots, rows]):
+            blocks = [*read_shared(board.shared_infos[slots, rows]), *blocks]
+        if self._lists_infos:
+            return list_infos(blocks, size)
+        return batch_infos(blocks, size) if blocks else {}
+
+    def _add_extras(self, batch: Batch, extras: list[np.ndarray]) -> None:
+        space = self._board.plan.reward_space
+        if space is None:
+            batch.agent_flags = extras
+            return
+        # A wrapper may turn the vector into one number, and leave the env's `reward_space` in sight.
+        self._is_scalarized |= bool(extras[0].any())
+        if self._is_scalarized:
+            batch.rewards = batch.rewards.reshape(len(batch.rewards), -1)[:, 0].copy()
+        elif np.dtype(space.dtype).kind == "f":
+            batch.rewards = batch.rewards.astype(space.dtype)
