@@ -6,7 +6,7 @@ from gymnasium.vector import AutoresetMode
 from pettingzoo import ParallelEnv
 
 from tests.envs import GRAPH, box
-from vecrt.worker.agents import empty_sample
+from vecrt.batching.empty import empty_sample
 
 
 class Visitors(ParallelEnv):

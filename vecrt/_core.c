@@ -25,7 +25,8 @@
 #define ARRAY(object) ((PyArrayObject *)(object))
 #define ITEM PyTuple_GET_ITEM
 
-enum { SKIP, STEP };                          /* Tasks; board/protocol.py has the others. */
+enum { SKIP, STEP, STEP_AND_RESET, STEP_ONLY }; /* Tasks; board/protocol.py has the others. */
+enum { LANES = 2 };
 enum { PHASE, INDEX };                        /* The cells of worker/progress.py. */
 enum { PHASE_STEP = 6, ACTION_SENT = 255 };
 enum { INFO_KEYS = 248, INFO_VALUES = 16 };
@@ -88,14 +89,15 @@ typedef struct {
 } Counters;
 
 typedef struct {
-    _Atomic int64_t sent, order, done, reply, seen;
-    char padding[24];
-} Line;
+    _Atomic int64_t sent, order, done, reply, seen, ticket;
+    char padding[16];
+} Line; /* One for each lane. */
 
 typedef struct {
     HEAD Counters *counters;
     Line *lines;
-    long count, skips, misses;
+    long count, skips, misses; /* `count` is of the lanes. */
+    int64_t tickets;
     double penalty;
 } Signals;
 
@@ -104,8 +106,10 @@ static long futex(_Atomic uint32_t *word, int operation, uint32_t value, double 
     return syscall(SYS_futex, word, operation, value, deadline > 0 ? &time : NULL, NULL, bits);
 }
 
+static bool is_busy(Line *line) { return line->sent != line->done; }
+
 static bool has_order(Signals *self, long worker) {
-    return self->lines[worker].sent != self->lines[worker].done;
+    return is_busy(&self->lines[LANES * worker]) || is_busy(&self->lines[LANES * worker + 1]);
 }
 
 static bool has_replies(Signals *self, long Py_UNUSED(unused)) {
@@ -149,26 +153,27 @@ static void go_home(int home) {
     if (!sched_setaffinity(0, sizeof one, &one)) sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
-static bool is_worker(Signals *self, long worker) {
-    if (worker >= 0 && worker < self->count) return true;
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_IndexError, "no such worker");
+static bool is_lane(Signals *self, long lane) {
+    if (lane >= 0 && lane < self->count) return true;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_IndexError, "no such lane");
     return false;
 }
 
 static PyObject *signals_ring(Signals *self, PyObject *args) {
-    PyObject *given, *workers;
+    PyObject *given, *lanes;
     long long word;
     if (!PyArg_ParseTuple(args, "OL", &given, &word)) return NULL;
-    if (!(workers = PySequence_Fast(given, "expected workers"))) return NULL;
+    if (!(lanes = PySequence_Fast(given, "expected lanes"))) return NULL;
     uint32_t bits = 0;
-    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(workers); i++) {
-        long worker = PyLong_AsLong(PySequence_Fast_GET_ITEM(workers, i));
-        if (!is_worker(self, worker)) break;
-        self->lines[worker].order = word;
-        self->lines[worker].sent++;
-        bits |= 1u << worker % 32;
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(lanes); i++) {
+        long lane = PyLong_AsLong(PySequence_Fast_GET_ITEM(lanes, i));
+        if (!is_lane(self, lane)) break;
+        self->lines[lane].order = word;
+        self->lines[lane].ticket = ++self->tickets;
+        self->lines[lane].sent++;
+        bits |= 1u << lane / LANES % 32;
     }
-    Py_DECREF(workers);
+    Py_DECREF(lanes);
     self->counters->orders++;
     if (bits && self->counters->sleepers) futex(&self->counters->orders, FUTEX_WAKE_BITSET, INT_MAX, 0, bits);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
@@ -177,7 +182,7 @@ static PyObject *signals_ring(Signals *self, PyObject *args) {
 static PyObject *signals_take(Signals *self, PyObject *args) {
     long worker;
     int home;
-    if (!PyArg_ParseTuple(args, "li", &worker, &home) || !is_worker(self, worker)) return NULL;
+    if (!PyArg_ParseTuple(args, "li", &worker, &home) || !is_lane(self, LANES * worker)) return NULL;
     Counters *counters = self->counters;
     for (bool first = true; !has_order(self, worker); first = false) {
         Py_BEGIN_ALLOW_THREADS
@@ -193,16 +198,18 @@ static PyObject *signals_take(Signals *self, PyObject *args) {
         if (PyErr_CheckSignals()) return NULL;
     }
     if (!self->skips) go_home(home); /* One that sleeps is better off where it is woken. */
-    return PyLong_FromLongLong(self->lines[worker].order);
+    Line *own = &self->lines[LANES * worker];
+    int second = is_busy(own + 1) && (!is_busy(own) || own[1].ticket < own[0].ticket); /* The older order. */
+    return Py_BuildValue("lL", LANES * worker + second, (long long)own[second].order);
 }
 
 static PyObject *signals_answer(Signals *self, PyObject *args) {
-    long worker;
+    long lane;
     long long word;
-    if (!PyArg_ParseTuple(args, "lL", &worker, &word) || !is_worker(self, worker)) return NULL;
+    if (!PyArg_ParseTuple(args, "lL", &lane, &word) || !is_lane(self, lane)) return NULL;
     Counters *counters = self->counters;
-    self->lines[worker].reply = word;
-    self->lines[worker].done = self->lines[worker].sent;
+    self->lines[lane].reply = word;
+    self->lines[lane].done = self->lines[lane].sent;
     counters->replies += word & URGENT ? (uint32_t)self->count : 1;
     if (counters->caller_sleeps && has_replies(self, 0)) futex(&counters->replies, FUTEX_WAKE, 1, 0, 0);
     Py_RETURN_NONE;
@@ -212,7 +219,7 @@ static PyObject *signals_answer(Signals *self, PyObject *args) {
 static uint32_t missing(Signals *self, bool every) {
     uint32_t busy = 0;
     for (Line *line = self->lines; line < self->lines + self->count; line++) {
-        if (line->sent != line->done) busy++;
+        if (is_busy(line)) busy++;
         else if (line->seen != line->sent && (!every || line->reply & URGENT)) return 0;
     }
     return every ? busy : busy > 0;
@@ -240,11 +247,11 @@ static PyObject *signals_collect(Signals *self, PyObject *args) {
         if (PyErr_CheckSignals()) return NULL;
     }
     PyObject *found = PyDict_New();
-    for (long worker = 0; found && worker < self->count; worker++) {
-        Line *line = &self->lines[worker];
+    for (long lane = 0; found && lane < self->count; lane++) {
+        Line *line = &self->lines[lane];
         if (line->seen == line->sent || line->done != line->sent) continue;
         line->seen = line->sent;
-        PyObject *key = PyLong_FromLong(worker), *word = PyLong_FromLongLong(line->reply);
+        PyObject *key = PyLong_FromLong(lane), *word = PyLong_FromLongLong(line->reply);
         if (!key || !word || PyDict_SetItem(found, key, word)) Py_CLEAR(found);
         Py_XDECREF(key);
         Py_XDECREF(word);
@@ -256,7 +263,7 @@ static PyObject *signals_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     PyArrayObject *page;
     long count;
     if (!PyArg_ParseTuple(args, "O!l", &PyArray_Type, &page, &count)) return NULL;
-    if (count < 0 || (size_t)PyArray_NBYTES(page) < sizeof(Counters) + (size_t)count * sizeof(Line))
+    if (count < 0 || count % LANES || (size_t)PyArray_NBYTES(page) < sizeof(Counters) + (size_t)count * sizeof(Line))
         return PyErr_Format(PyExc_ValueError, "the page is too small");
     Signals *self = create(type, args);
     if (!self) return NULL;
@@ -456,7 +463,8 @@ static bool store_result(Stepper *self, npy_intp index, PyObject *result) {
 
 /* Returns a new reference, or NULL after an error. */
 static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, PyObject *general, PyObject *finish) {
-    PyObject *step = self->tasks[index] == STEP ? PyObject_GetAttr(env, direct_name) : Py_NewRef(Py_None);
+    bool is_step = self->tasks[index] <= STEP_ONLY;
+    PyObject *step = is_step ? PyObject_GetAttr(env, direct_name) : Py_NewRef(Py_None);
     if (!step) return NULL;
     PyObject *action = step == Py_None ? NULL : load_action(self->action, self->dtypes, index), *result;
     if (!action) {
@@ -474,12 +482,12 @@ static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, PyObject 
 
 static PyObject *stepper_run(Stepper *self, PyObject *args) {
     PyObject *envs, *general, *finish;
-    Py_ssize_t start;
-    if (!PyArg_ParseTuple(args, "O!nOO", &PyList_Type, &envs, &start, &general, &finish)) return NULL;
-    if (start < 0 || PyList_GET_SIZE(envs) != self->count)
+    Py_ssize_t start, stride;
+    if (!PyArg_ParseTuple(args, "O!nnOO", &PyList_Type, &envs, &start, &stride, &general, &finish)) return NULL;
+    if (start < 0 || stride < 1 || PyList_GET_SIZE(envs) != self->count)
         return PyErr_Format(PyExc_ValueError, "other envs");
     double before = now();
-    for (npy_intp index = start; index < PyList_GET_SIZE(envs); index++) {
+    for (npy_intp index = start; index < PyList_GET_SIZE(envs); index += stride) {
         if (self->tasks[index] == SKIP) continue;
         self->progress[INDEX] = index;
         PyObject *env = Py_NewRef(PyList_GET_ITEM(envs, index));
@@ -515,7 +523,7 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 
 static PyMethodDef stepper_methods[] = {
     {"run", METHOD(stepper_run), METH_VARARGS,
-     "run(envs, start, general, finish): do the tasks from `start`."},
+     "run(envs, start, stride, general, finish): do the tasks of every `stride`th env from `start`."},
     {0},
 };
 
@@ -528,13 +536,13 @@ static PyTypeObject StepperType = {
 
 /* The rows of a batch: a slice of one slot, or an array of rows with an array of their slots. */
 typedef struct {
-    npy_intp count, start, slot, *rows;
+    npy_intp count, start, step, slot, *rows;
     uint8_t *slots;
 } Choice;
 
 static inline char *chosen(PyObject *column, Choice *choice, npy_intp i) {
     return choice->rows ? cell(column, choice->slots[i], choice->rows[i])
-                        : cell(column, choice->slot, choice->start + i);
+                        : cell(column, choice->slot, choice->start + i * choice->step);
 }
 
 static bool is_vector(PyObject *array, int type) {
@@ -548,12 +556,14 @@ static bool choose(Choice *choice, PyObject *column, PyObject *slots, PyObject *
     Py_ssize_t start, stop, step;
     if (fits && PySlice_Check(rows)) {
         if (PySlice_Unpack(rows, &start, &stop, &step)) return false;
-        *choice = (Choice){.count = stop - start, .start = start, .slot = PyLong_AsSsize_t(slots)};
-        fits = (npy_uintp)choice->slot < limits[0] && 0 <= start && start <= stop &&
+        *choice = (Choice){.start = start, .step = step, .slot = PyLong_AsSsize_t(slots)};
+        fits = (npy_uintp)choice->slot < limits[0] && step > 0 && 0 <= start && start <= stop &&
                (npy_uintp)stop <= limits[1];
+        if (fits) choice->count = PySlice_AdjustIndices(stop, &start, &stop, step);
     } else if (fits && is_vector(rows, NPY_INTP) && is_vector(slots, NPY_UINT8)) {
-        *choice =
-            (Choice){PyArray_SIZE(ARRAY(rows)), 0, 0, PyArray_DATA(ARRAY(rows)), PyArray_DATA(ARRAY(slots))};
+        *choice = (Choice){.count = PyArray_SIZE(ARRAY(rows)),
+                           .rows = PyArray_DATA(ARRAY(rows)),
+                           .slots = PyArray_DATA(ARRAY(slots))};
         fits = PyArray_SIZE(ARRAY(slots)) == choice->count;
         for (npy_intp i = 0; fits && i < choice->count; i++)
             fits = choice->slots[i] < limits[0] && (npy_uintp)choice->rows[i] < limits[1];
@@ -570,7 +580,7 @@ static PyObject *gather_column(PyObject *column, Choice *choice) {
     memcpy(shape, PyArray_DIMS(ARRAY(column)) + 1, (size_t)ndim * sizeof *shape);
     shape[0] = choice->count;
     PyObject *batch = new_array(PyArray_DESCR(ARRAY(column)), ndim, shape, NULL);
-    npy_intp run = choice->rows ? 1 : choice->count;
+    npy_intp run = choice->step == 1 ? choice->count : 1;
     for (npy_intp i = 0; batch && i < choice->count; i += run)
         memcpy(PyArray_BYTES(ARRAY(batch)) + i * size, chosen(column, choice, i), (size_t)(run * size));
     return batch;
@@ -596,7 +606,7 @@ enum { MOST_SCATTERED = 1024 }; /* NumPy is faster on more rows. */
 static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *given, *rows, *places;
     PyArrayObject *codes;
-    Py_ssize_t count, start = 0, stop, step;
+    Py_ssize_t count, start = 0, stop, step = 1;
     if (!PyArg_ParseTuple(args, "OOnO!O!", &given, &rows, &count, &PyList_Type, &places, &PyArray_Type,
                           &codes))
         return NULL;
@@ -615,7 +625,7 @@ static PyObject *scatter(PyObject *Py_UNUSED(module), PyObject *args) {
             continue;
         npy_intp size = PyArray_NBYTES(actions) / count;
         for (npy_intp i = 0; i < count; i++) {
-            npy_intp row = listed ? listed[i] : start + i;
+            npy_intp row = listed ? listed[i] : start + i * step;
             if ((npy_uintp)row >= (npy_uintp)PyArray_SIZE(codes)) Py_RETURN_NONE;
             memcpy(PyArray_GETPTR1(place, row), PyArray_BYTES(actions) + i * size, (size_t)size);
             *(uint8_t *)PyArray_GETPTR1(codes, row) = (uint8_t)code;

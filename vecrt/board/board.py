@@ -72,6 +72,7 @@ class Board:
         self.action_layout = Layout(plan.action_space, "actions")
         self.codecs = [codec_for(leaf, plan.packed) for leaf in self.layout.ragged]
         self.size = n = plan.edges[-1]
+        self._first_rows, self._sizes = np.array(plan.edges[:-1]), np.diff(plan.edges)
         self.is_plain = plan.kind == "single" and plan.reward_space is None
         per_agent = (len(plan.agents),) if plan.kind == "dict" else ()
         reward_shape = plan.reward_space.shape if plan.reward_space else per_agent
@@ -129,6 +130,12 @@ class Board:
     def rows(self, envs: range) -> slice:
         return slice(self.plan.edges[envs.start], self.plan.edges[envs.stop])
 
+    def rows_of(self, envs: np.ndarray) -> np.ndarray:
+        """The rows of these envs, in their order."""
+        starts, sizes = self._first_rows[envs], self._sizes[envs]
+        places = sizes.cumsum() - sizes
+        return np.arange(sizes.sum()) + np.repeat(starts - places, sizes)
+
     def put_actions(self, actions: Any, rows: slice | np.ndarray, count: int) -> dict[int, Any]:
         """Store the actions of `count` rows. Returns the leaves that have to be sent, by their position."""
         sent, layout = {}, self.action_layout
@@ -168,14 +175,17 @@ class Board:
         """`get_actions` for several envs at once, or nothing if they differ in dtype, as in a pool."""
         codes = [own[rows].tobytes() for own in self.action_codes]
         is_alike = all(own[0] != SENT and own == own[:1] * len(own) for own in codes)
-        return self.get_actions(rows, None) if is_alike and None not in self._shapes else []
+        if not is_alike or None in self._shapes:
+            return []
+        # By the codes that were compared: the caller may be writing those of the other lane.
+        return [places[own[0]][rows].copy() for places, own in zip(self._places, codes)]
 
     def save(self, slot: int, rows: slice, ragged: list[list[Any]]) -> Rows:
         return Rows({name: column[slot, rows].copy() for name, column in self.columns.items()}, ragged)
 
     def open_reply(self, message: Any) -> tuple[list[Any], list[Any]]:
         """Return a piece of each ragged leaf, which may refer to `message`, and the records of infos."""
-        found, records, _ = columns.read_header(message)
+        found, records = columns.read_header(message)
         return [codec.decode(column, message) for codec, column in zip(self.codecs, found)], records
 
 

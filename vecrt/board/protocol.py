@@ -1,29 +1,75 @@
-"""What the caller and a worker say to each other. Each order gets exactly one reply."""
+"""What the caller and a worker say to each other. Each order gets exactly one reply.
+
+A worker has two lanes, and each lane has at most one order at a time. The first lane has the worker's envs
+with even numbers, and the second those with odd ones, so the worker can step one half while the caller has
+the other. Lanes are numbered through all workers: those of worker w are 2 * w and 2 * w + 1.
+"""
 
 from typing import Any, NamedTuple
 
 from vecrt.batching import pickling
 
-# An env's task, on the board. One that is kept or paused carries its rows over; a pause also clears its
-# reward and flags.
-SKIP, STEP, RESET, KEEP, PAUSE, RESTORE = range(6)
+LANES = 2
 
-# An order's word is the size of its message. A reply's word has these flags below the size of its message.
+# An env's task, on the board. The core knows the first four by their numbers.
+SKIP = 0
+STEP = 1  # If the episode ends, the autoreset mode applies.
+STEP_AND_RESET = 2  # If the episode ends, the env is reset at once.
+STEP_ONLY = 3  # If the episode ends, the env waits.
+RESET = 4
+RESTORE = 5
+KEEP = 6  # Its last results are carried over to the new slot.
+PAUSE = 7  # The same, with no reward and no flags.
+RECALL = 8  # A pause that also sends its last infos again.
+ABANDON = 9  # It reports a lost episode, in place of the task in which it failed.
+STEPS = (STEP, STEP_AND_RESET, STEP_ONLY)
+
+# An order's word has a bit for `is_half` below the size of its message, or it is LEAVE.
+LEAVE = -1
+
+# A reply's word has these flags below the size of its message.
 FAILED, MOSTLY_WAITS = 1, 2
 SIZE_SHIFT = 2
 
 
 class Order(NamedTuple):
-    """With no message: do the tasks on the board. One that `observes` leaves its results there."""
+    """With no message: do the tasks on the board.
+
+    Attributes:
+        observes: It leaves its results on the board.
+        steps: How many steps it takes, as a mean over all the worker's envs.
+        is_half: It covers only its lane's envs. Any other order covers the whole worker, and goes to the
+            first lane while both are free.
+        rolls: It is a rollout, so its reply starts with the worker's journal.
+    """
 
     message: bytes = b""
     observes: bool = True
-    steps: float = 1  # Of all the worker's envs.
+    steps: float = 1
+    is_half: bool = False
+    rolls: bool = False
 
 
 def request(method: str, *args: Any, observes: bool = False, steps: float = 0) -> Order:
     """An order to call a method of the worker's `Server`."""
     return Order(pickling.dumps((method, args)), observes, steps)
+
+
+def lanes_of(worker: int) -> range:
+    return range(LANES * worker, LANES * (worker + 1))
+
+
+def other_lane(lane: int) -> int:
+    return lane ^ 1
+
+
+def covered(span: range, lane: int, is_half: bool) -> range:
+    """The envs that an order covers, of the worker that has `span`."""
+    return span[(lane - span.start) % LANES :: LANES] if is_half else span
+
+
+def as_slice(envs: range) -> slice:
+    return slice(envs.start, envs.stop, envs.step)
 
 
 class Reply(NamedTuple):
@@ -36,6 +82,7 @@ class Reply(NamedTuple):
     message: Any
     loss: Exception | None = None
     was_closing: bool = False
+    culprit: int | None = None  # The env whose step or reset was under way at the loss.
     is_planned: bool = False  # The loss was announced, as that of a node that is drained.
 
 
@@ -46,3 +93,4 @@ class Replacement(NamedTuple):
     seed: int | None
     attributes: dict[str, bytes]
     options: bytes | None
+    generation: int  # How often it has been replaced.

@@ -16,12 +16,12 @@ import zmq
 
 from vecrt.batching import pickling
 from vecrt.board.board import Board, Plan
-from vecrt.board.protocol import Order, Reply
+from vecrt.board.protocol import LANES, Order, Reply, lanes_of
 from vecrt.cluster import direct
 from vecrt.cluster.actors import Actor, Actors, Loss
 from vecrt.cluster.host import Host, uses_tls
 from vecrt.cluster.placement import Needs
-from vecrt.cluster.wire import Wire
+from vecrt.cluster.wire import Wire, wires_for
 from vecrt.supervisor.backend import divide, shares_of
 from vecrt.supervisor.options import Options
 from vecrt.worker.errors import name_envs
@@ -35,7 +35,7 @@ _VERDICT_SECONDS = 60.0  # For Ray to say why a connection ended.
 
 @dataclass(eq=False)
 class _Line:
-    """What the driver has told one actor. Its workers count from `first`."""
+    """What the driver has told one actor. Its workers count from `first`, and its own lanes from 0."""
 
     index: int
     first: int
@@ -50,8 +50,8 @@ class _Line:
     has_plan: bool = False
     started: set[int] = field(default_factory=set)
     starts: list[int] = field(default_factory=list)
-    unsent: list[tuple[int, bytes, bool, bytes | None]] = field(default_factory=list)
-    running: set[int] = field(default_factory=set)
+    unsent: list[tuple[int, tuple[Any, ...], bytes | None]] = field(default_factory=list)
+    running: dict[int, bool] = field(default_factory=dict)  # By own lane, whether its order is a half.
     inspected: list[tuple[int, int]] = field(default_factory=list)
 
 
@@ -77,7 +77,7 @@ class RayBackend:
         self._first_ready, self._ports = first_ready or options.max_concurrency is not None, ports
         self._context: Any = zmq.Context() if is_direct else None
         self._is_direct, self._epoch, self._next_check = is_direct, 0, 0.0
-        self._wires: list[Wire] = []
+        self._wires: dict[tuple[int, bool], Wire] = {}
         self._plan: bytes | None = None
         self._losses: dict[int, Reply] = {}
         self._lines: list[_Line] = []
@@ -112,7 +112,9 @@ class RayBackend:
         line.actor = line.actor or self._actors.launch(line.index)
         line.starts.append(worker - line.first)
         line.started.add(worker - line.first)
-        self._losses.pop(worker, None)
+        for lane in lanes_of(worker):
+            self._losses.pop(lane, None)
+            line.running.pop(lane - LANES * line.first, None)
 
     def retry_clean(self, worker: int, error: BaseException) -> bool:
         return False
@@ -120,28 +122,30 @@ class RayBackend:
     def open_board(self, plan: Plan) -> Board:
         board = Board(plan)
         board.attach(np.frombuffer(mmap.mmap(-1, board.nbytes), np.uint8))
-        self._wires, self._plan = [Wire(board, span) for span in self.spans], pickling.dumps(plan)
+        self._wires, self._plan = wires_for(board, self.spans), pickling.dumps(plan)
         return board
 
     def send(self, orders: dict[int, Order]) -> None:
-        for worker, order in orders.items():
-            line = self._lines[self._owners[worker]]
-            if (own := worker - line.first) not in line.started:  # It was idle when its actor was lost.
-                self._losses[worker] = _reply_for(line.loss)
+        for lane, order in orders.items():
+            line = self._lines[self._owners[lane // LANES]]
+            own = lane - LANES * line.first
+            if own // LANES not in line.started:  # It was idle when its actor was lost.
+                self._losses[lane] = _reply_for(line.loss)
                 continue
-            cells = self._wires[worker].pack_order() if self._wires else None
-            line.unsent.append((own, order.message, order.observes, cells))
-            line.running.add(own)
+            cells = self._wires[lane, order.is_half].pack_order() if self._wires else None
+            line.unsent.append((own, tuple(order), cells))
+            line.running[own] = order.is_half
         self._flush()
 
     def _flush(self) -> None:
         for line in self._lines:
             if line.running and line.request is None:
                 plan, line.has_plan = None if line.has_plan else self._plan, self._plan is not None
-                has_free = self._first_ready and len(line.running) < line.size
+                first_ready = self._first_ready or any(line.running.values())
+                has_free = first_ready and len(line.running) < LANES * line.size
                 patience = _PATIENCE_WITH_FREE_WORKERS if has_free else _PATIENCE
                 line.request = pickle.dumps(
-                    (self._epoch, line.starts, plan, line.unsent, not self._first_ready, patience)
+                    (self._epoch, line.starts, plan, line.unsent, not first_ready, patience)
                 )
                 line.starts, line.unsent = [], []
                 self._transmit(line)
@@ -181,6 +185,8 @@ class RayBackend:
             self._receive(sockets[socket], frames, replies)
         if has_calls or (not ready and timeout) or monotonic() > self._next_check:
             self._wait_for_ray(every, 0 if ready or not has_calls else timeout, replies)
+        if replies and any(line.unsent for line in lines):
+            self._flush()  # The other lane then steps while the caller has these results.
         return replies
 
     def _wait_for_ray(self, every: bool, timeout: float, replies: dict[int, Any]) -> None:
@@ -215,11 +221,13 @@ class RayBackend:
         if epoch != self._epoch:
             return
         line.request, line.inspected, rest = None, inspected or line.inspected, iter(frames[1:])
-        for own, flags, message, loss, was_closing, results in packed:
-            line.running.discard(own)
+        for own, reply, results in packed:
+            if own not in line.running:  # After an interrupt, the idle lane of a worker that was replaced.
+                continue
+            lane, is_half = LANES * line.first + own, line.running.pop(own)
             if results:
-                self._wires[line.first + own].unpack_results(results, rest)
-            replies[line.first + own] = Reply(flags, message, loss, was_closing) if flags or loss else message
+                self._wires[lane, is_half].unpack_results(results, rest)
+            replies[lane] = reply
         if not line.has_answered:
             self._actors.placement.found_room()
             self._connect(line)
@@ -258,7 +266,7 @@ class RayBackend:
         self._lines[line.index] = _Line(line.index, line.first, line.size, loss)
         if line.socket is not None:
             line.socket.close()
-        replies.update({line.first + own: _reply_for(loss) for own in line.running})
+        replies.update({LANES * line.first + own: _reply_for(loss) for own in line.running})
 
     def owing(self) -> list[int]:
         self._epoch += 1
@@ -266,8 +274,12 @@ class RayBackend:
         for line in self._lines:
             while line.socket is not None and line.socket.rcvmore:
                 line.socket.recv()
-            line.request, line.has_plan, line.unsent, line.running = None, False, [], set(line.started)
-        return [line.first + own for line in self._lines for own in line.running]
+            line.request, line.has_plan, line.unsent = None, False, []
+            line.running = {own: False for worker in line.started for own in lanes_of(worker)}
+        return [LANES * line.first + own for line in self._lines for own in line.running]
+
+    def release(self, lane: int, part: np.ndarray | None = None) -> None:
+        """Replies are in the driver's own memory."""
 
     def inspect(self, worker: int) -> tuple[int, int]:
         line = self._lines[self._owners[worker]]
@@ -277,7 +289,7 @@ class RayBackend:
         return []
 
     def close(self, grace: float) -> None:
-        context, self._context, self._lines, self._wires = self._context, None, [], []
+        context, self._context, self._lines, self._wires = self._context, None, [], {}
         if context:
             context.destroy(0)  # That ends the actors' loops.
         self._actors.close(grace)

@@ -9,12 +9,14 @@ from typing import Any
 
 import ray
 
-from vecrt.board.protocol import FAILED, Order, Reply
+from vecrt.board.protocol import FAILED, Order, Reply, lanes_of
 from vecrt.cluster import direct
 from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
-from vecrt.cluster.wire import Wire
+from vecrt.cluster.wire import Wire, wires_for
 from vecrt.supervisor.clock import SLICE
 from vecrt.supervisor.local import LocalBackend
+
+_NO_ORDER = Order(observes=False)
 
 
 def uses_tls() -> bool:
@@ -22,13 +24,16 @@ def uses_tls() -> bool:
 
 
 class Host(Resident):
-    """Its workers count from 0. `setup` is unpickled by the first `exchange`, which then has any error."""
+    """Its workers and lanes count from 0.
+
+    `setup` is unpickled by the first `exchange`, which then has any error.
+    """
 
     def __init__(self, setup: bytes) -> None:
         self._setup = setup
         self._backend: Any = None
-        self._wires: list[Wire] = []
-        self._running: dict[int, bool] = {}  # Whether each worker's order observes.
+        self._wires: dict[tuple[int, bool], Wire] = {}
+        self._running: dict[int, Order] = {}  # By lane.
         self._started: set[int] = set()
         self._epoch = 0
         self._next_inspection = 0.0
@@ -47,46 +52,55 @@ class Host(Resident):
         """Pass on orders, and return the replies as frames: `every` one or the first, or those within
         `patience`.
 
-        A new `epoch` follows an interrupt in the driver, which then expects one reply from every worker.
+        A new `epoch` follows an interrupt in the driver, which then expects one reply from every lane.
         """
         epoch, starts, plan, orders, every, patience = pickle.loads(request)
         if self._backend is None:
             self._open()
         backend, running, replies = self._backend, self._running, {}
-        if epoch != self._epoch:
-            self._epoch, owing = epoch, backend.owing()
-            running.update(dict.fromkeys(self._started, False))
-            replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, 0)
         if plan is not None:
-            board = backend.open_board(pickle.loads(plan))
-            self._wires = [Wire(board, span) for span in backend.spans]
+            self._wires = wires_for(backend.open_board(pickle.loads(plan)), backend.spans)
         for worker in starts:
             backend.start(worker)
-            self._started.add(worker)
-        for worker, message, observes, cells in orders:
+            self._started.update(lanes_of(worker))
+            for lane in lanes_of(worker):
+                running.pop(lane, None)
+        if epoch != self._epoch:
+            self._epoch, owing = epoch, backend.owing()
+            running.update(dict.fromkeys(self._started, _NO_ORDER))
+            replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, 0)
+        for lane, fields, cells in orders:
+            order = running[lane] = Order(*fields)
             if cells:
-                self._wires[worker].unpack_order(cells)
-            running[worker] = observes
-            backend.send({worker: Order(message)})
+                self._wires[lane, order.is_half].unpack_order(cells)
+            backend.send({lane: order})
         deadline = monotonic() + patience
         while len(replies) < len(running) and (every or not replies):
-            for worker, reply in backend.wait(every, min(SLICE, patience)).items():
-                replies[worker] = reply
+            for lane, reply in backend.wait(every, min(SLICE, patience)).items():
+                replies[lane] = reply
                 every = every and type(reply) is not Reply
             if monotonic() > deadline:
                 break
         frames: list[Any] = []
-        packed = []
-        for worker, reply in replies.items():
-            flags, message, loss, was_closing, _ = reply if type(reply) is Reply else Reply(0, reply)
-            has_results = running.pop(worker) and not (loss or flags & FAILED)
-            results = self._wires[worker].pack_results(frames) if has_results else None
-            packed.append((worker, flags, message and bytes(message), loss, was_closing, results))
+        packed = [self._pack(lane, reply, frames) for lane, reply in replies.items()]
         inspected = None
         if starts or monotonic() > self._next_inspection:
             self._next_inspection = monotonic() + SLICE
             inspected = [backend.inspect(worker) for worker in range(len(backend.spans))]
         return [pickle.dumps((epoch, packed, inspected), pickle.HIGHEST_PROTOCOL), *frames]
+
+    def _pack(self, lane: int, reply: Any, frames: list[Any]) -> tuple[Any, ...]:
+        """Return the lane, its reply and its results, of which the large ones are added to `frames`."""
+        order = self._running.pop(lane)
+        if type(reply) is Reply:
+            has_failed = reply.loss is not None or reply.flags & FAILED
+            reply = reply._replace(message=reply.message and bytes(reply.message))
+        else:
+            has_failed, reply = False, reply and bytes(reply)
+        if order.rolls:
+            self._backend.release(lane)
+        has_results = order.observes and not has_failed
+        return lane, reply, self._wires[lane, order.is_half].pack_results(frames) if has_results else None
 
     def call(self, request: bytes) -> list[bytes]:
         """`exchange` as a Ray call."""

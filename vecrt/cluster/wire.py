@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecrt.board.board import Board
+from vecrt.board.protocol import as_slice, covered, lanes_of
 
 _OWN_FRAME = 1 << 16  # A column of this many bytes is sent from where it lies. Smaller ones are joined.
 
@@ -21,18 +22,24 @@ def _fill(views: list[memoryview], data: Any) -> None:
 
 
 class Wire:
-    """Both sides derive what a message holds from the worker's tasks, which they share."""
+    """For the orders that cover `envs`, of the worker that has `span`.
 
-    def __init__(self, board: Board, span: range) -> None:
+    Both sides derive what a reply holds from the tasks of those envs, which they share.
+    """
+
+    def __init__(self, board: Board, span: range, envs: range) -> None:
         self._board, self._rows = board, board.rows(span)
-        envs = slice(span.start, span.stop)
-        self._tasks, self._slots = board.tasks[envs], board.slots[envs]
-        self._sizes = np.diff(board.plan.edges[span.start : span.stop + 1])
-        cells = [self._tasks, self._slots, board.previous[envs]]
+        self._own_rows = board.rows_of(np.array(envs, np.intp))
+        self._is_whole = envs == span
+        own = as_slice(envs)
+        self._tasks, self._slots = board.tasks[own], board.slots[own]
+        self._sizes = np.diff(board.plan.edges)[own]
+        # The other lane's cells go along. While it has an order, they are the same on both sides.
+        cells = [column[as_slice(span)] for column in (board.tasks, board.slots, board.previous)]
         self._orders = [
             _bytes(x) for x in (*cells, *[x[self._rows] for x in board.action_codes + board.action_cells])
         ]
-        self._seconds = board.seconds[envs]
+        self._seconds = board.seconds[own]
         self._info_sizes = board.info_sizes
         self._whole: dict[tuple[int, bool], tuple[list[memoryview], list[memoryview]]] = {}
 
@@ -45,10 +52,10 @@ class Wire:
     def _index(self) -> tuple[Any, Any]:
         """Where the results are: one slot and a slice, or in a pool an array of each."""
         slots = self._slots.tobytes()
-        if 0 not in self._tasks.tobytes() and slots.count(slots[0]) == len(slots):
+        if self._is_whole and 0 not in self._tasks.tobytes() and slots.count(slots[0]) == len(slots):
             return slots[0], self._rows
         chosen = np.repeat(self._tasks, self._sizes).nonzero()[0]
-        return np.repeat(self._slots, self._sizes)[chosen], chosen + self._rows.start
+        return np.repeat(self._slots, self._sizes)[chosen], self._own_rows[chosen]
 
     def _columns(self, has_infos: bool) -> list[np.ndarray]:
         return [*self._board.columns.values(), *[self._board.infos] * has_infos]
@@ -89,3 +96,13 @@ class Wire:
             column[slots, rows] = np.frombuffer(next(frames), column.dtype).reshape(
                 len(rows), *column.shape[2:]
             )
+
+
+def wires_for(board: Board, spans: list[range]) -> dict[tuple[int, bool], Wire]:
+    """By lane, and by whether its order is a half."""
+    return {
+        (lane, is_half): Wire(board, span, covered(span, lane, is_half))
+        for worker, span in enumerate(spans)
+        for lane in lanes_of(worker)
+        for is_half in (False, True)
+    }

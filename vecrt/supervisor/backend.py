@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import Order
 from vecrt.supervisor.options import Options
@@ -11,7 +13,7 @@ from vecrt.worker.factories import Factories, Factory
 
 
 class Backend(Protocol):
-    """Workers are numbered as `spans`, their ranges of envs. Each has at most one order at a time."""
+    """Workers are numbered as `spans`, their ranges of envs. Orders and replies go by lane."""
 
     spans: list[range]
     is_remote: bool  # Then a worker may have to be replaced with no budget, as when its node is drained.
@@ -34,7 +36,10 @@ class Backend(Protocol):
         """Return each `Reply` that is there, after waiting for one or `every` one. It may return early."""
 
     def owing(self) -> list[int]:
-        """Make good what an interrupt left half done, and return the workers that still owe a reply."""
+        """Make good what an interrupt left half done, and return the lanes that still owe a reply."""
+
+    def release(self, lane: int, part: np.ndarray | None = None) -> None:
+        """Give back the shared memory of the lane's last reply, or of a `part` of it that has been read."""
 
     def inspect(self, worker: int) -> tuple[int, int]:
         """The worker's process id, and the memory that it has gained."""

@@ -1,15 +1,17 @@
 """Workers on this machine: processes on shared memory, and at most one in the caller itself."""
 
+import mmap
 import os
 import threading
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
+import numpy as np
 import psutil
 
 from vecrt.board.board import Board, Plan
-from vecrt.board.protocol import SIZE_SHIFT, Order, Reply
+from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_of
 from vecrt.supervisor import clock
 from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.options import Options
@@ -24,7 +26,7 @@ from vecrt.worker.origin import Origin
 from vecrt.worker.progress import Progress
 from vecrt.worker.server import Server
 
-_DESCRIPTORS = 8  # The most that one worker needs in the caller.
+_DESCRIPTORS = 10  # The most that one worker needs in the caller.
 _RETIRE_SECONDS = 3.0
 
 
@@ -53,7 +55,8 @@ class LocalBackend:
         self._board: Board | None = None
         self._inline = len(shares) - 1 if options.steps_in_caller else -1
         self._inline_share = shares[-1]
-        self._inline_order: Order | None = None
+        self._inline_orders: dict[int, int] = {}  # Their words, by lane.
+        self._mailboxes = [Mailbox() for _ in range(LANES * len(shares))]
         self._server: Server | None = None
         remote = shares[:-1] if options.steps_in_caller else shares
         self._signals = Signals(len(remote))
@@ -62,8 +65,18 @@ class LocalBackend:
         origin, threads = Origin.capture(), max(1, cores // len(shares))
         self._posts = [
             Post(
-                *(worker, span, factories, origin, variables, threads, home, options.step_timeout),
-                *(self._signals, self.file, Mailbox(), native.shared_file()),
+                worker=worker,
+                span=span,
+                factories=factories,
+                origin=origin,
+                variables=variables,
+                threads=threads,
+                home=home,
+                step_timeout=options.step_timeout,
+                signals=self._signals,
+                board=self.file,
+                mailboxes=[self._mailboxes[lane] for lane in lanes_of(worker)],
+                log=native.shared_file(),
             )
             for worker, ((span, factories, variables), home) in enumerate(zip(remote, homes))
         ]
@@ -77,9 +90,10 @@ class LocalBackend:
         if worker == self._inline:
             if self._server is not None:
                 self._server.close()
-            self._inline_order = None
+            self._inline_orders.clear()
+            load = self._inline_share.factories.load
             self._server = Server(
-                self.spans[worker], self._inline_share.factories.load, self.open_board, Progress()
+                self.spans[worker], load, self.open_board, Progress(), self._mailboxes[-LANES:]
             )
             return
         with self._lock:
@@ -103,54 +117,69 @@ class LocalBackend:
         return self._board
 
     def send(self, orders: dict[int, Order]) -> None:
-        usual = []
-        for worker, order in orders.items():
-            if worker == self._inline:
-                self._inline_order = order
+        usual: tuple[list[int], list[int]] = [], []  # The lanes whose word is 0, and those whose word is 1.
+        for lane, order in orders.items():
+            word = int(order.is_half)
+            if order.message:
+                word |= self._mailboxes[lane].write([order.message]) << 1
+            if lane // LANES == self._inline:
+                self._inline_orders[lane] = word
             elif order.message:
-                self._signals.ring([worker], self._posts[worker].mailbox.write([order.message]))
+                self._signals.ring([lane], word)
             else:
-                usual.append(worker)
-        self._signals.ring(usual, 0)
+                usual[word].append(lane)
+        if usual[0]:
+            self._signals.ring(usual[0], 0)
+        if usual[1]:
+            self._signals.ring(usual[1], 1)
 
     def wait(self, every: bool, timeout: float) -> dict[int, Any]:
-        own = None
-        if self._inline_order is not None:
+        replies: dict[int, Any]
+        if self._inline_orders:
             assert self._server is not None
-            order, self._inline_order = self._inline_order, None
-            flags, parts = self._server.handle(order.message)
-            own = Reply(flags, b"".join(parts)) if flags else b"".join(parts)
-            timeout = timeout if every and not flags else 0
-        replies: dict[int, Any] = self._signals.collect(every, timeout)
+            lane = next(iter(self._inline_orders))
+            word = self._server.handle(lane, self._inline_orders.pop(lane))
+            may_block = every and not word & FAILED and not self._inline_orders
+            replies = self._signals.collect(every, timeout if may_block else 0)
+            replies[lane] = word
+        else:
+            replies = self._signals.collect(every, timeout)
         if any(replies.values()):
-            replies = {worker: word and self._reply(worker, word) for worker, word in replies.items()}
-        if own is not None:
-            replies[self._inline] = own
+            replies = {lane: word and self._reply(lane, word) for lane, word in replies.items()}
         if monotonic() > self._next_check:
             replies |= self._find_losses()
         return replies
 
-    def _reply(self, worker: int, word: int) -> Any:
-        message = self._posts[worker].mailbox.read(word >> SIZE_SHIFT)
+    def _reply(self, lane: int, word: int) -> Any:
+        message = self._mailboxes[lane].read(word >> SIZE_SHIFT)
         return Reply(flags, message) if (flags := word % (1 << SIZE_SHIFT)) else message
 
     def _find_losses(self) -> dict[int, Reply]:
-        """Of busy workers. An idle one that died is found by its next order."""
+        """Of busy lanes. An idle worker that died is found by its next order."""
         losses, now = {}, self._clock()
         with self._lock:
             for worker, handle in self._workers.items():
-                if self._signals.is_busy(worker) and (
-                    loss := handle.diagnose(now, self._starter.may_deadlock)
-                ):
-                    self._signals.forget(worker)
-                    losses[worker] = loss
+                busy = list(filter(self._signals.is_busy, lanes_of(worker)))
+                if busy and (loss := handle.diagnose(now, self._starter.may_deadlock)):
+                    for lane in busy:
+                        self._signals.forget(lane)
+                        losses[lane] = loss
         self._next_check = monotonic() + clock.SLICE
         return losses
 
     def owing(self) -> list[int]:
-        self._inline_order = None
+        self._inline_orders.clear()
         self._signals.ring_again()
         return self._signals.owing()
+
+    def release(self, lane: int, part: np.ndarray | None = None) -> None:
+        if part is None:
+            self._mailboxes[lane].release()
+            return
+        memory = part.reshape(-1).view(np.uint8)
+        start = -memory.ctypes.data % mmap.PAGESIZE
+        whole_pages = max(0, len(memory) - start) // mmap.PAGESIZE
+        native.free_pages(memory[start : start + whole_pages * mmap.PAGESIZE])
 
     def inspect(self, worker: int) -> tuple[int, int]:
         if worker == self._inline:
@@ -175,10 +204,9 @@ class LocalBackend:
                 for handle in workers:
                     handle.kill()
                 self._starter.close()
-                for resource in (
-                    self._signals,
-                    self.file,
-                    *[each for x in posts for each in (x.mailbox, x.log)],
-                ):
-                    resource.close()
+                self._signals.close()
+                for mailbox in self._mailboxes:
+                    mailbox.close()
+                for file in (self.file, *[post.log for post in posts]):
+                    file.close()
                 self._server = self._board = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from vecrt.board.protocol import Reply, request
+from vecrt.board.protocol import LEAVE, Reply, lanes_of
 from vecrt.supervisor.launching import Process, identify, is_running
 from vecrt.system import native
 from vecrt.worker import progress
@@ -24,6 +24,7 @@ class WorkerProcess:
 
     def __init__(self, post: Post) -> None:
         self._post = post
+        self._lanes = lanes_of(post.worker)
         self._tree = native.Tree()
         self.process: Any = None
         self._identity: psutil.Process | None = None
@@ -36,7 +37,8 @@ class WorkerProcess:
         self._cells: Any = page.data.cast("q")
 
     def start(self, start: Callable[[int, Any], Process]) -> None:
-        self._post.signals.forget(self._post.worker)
+        for lane in self._lanes:
+            self._post.signals.forget(lane)
         self.process = start(self._post.worker, self._tree.lifeline)
         self.process.on_terminate = self._allow_leaving
         self._identity = identify(self.process.pid)
@@ -54,8 +56,11 @@ class WorkerProcess:
         """Return the loss, if the worker is dead or has been in one env's call for too long."""
         if self._loss is None and (error := self._fault(now, may_deadlock)):
             self.kill()
-            journal = bytes(self._post.mailbox.read(self._cells[progress.JOURNAL]))
-            self._loss = Reply(0, journal, error, self._cells[progress.PHASE] == progress.CLOSE)
+            cells, phase = self._cells, self._cells[progress.PHASE]
+            journal = bytes(self._post.mailboxes[cells[progress.LANE]].read(cells[progress.JOURNAL]))
+            is_in_env = phase in (progress.STEP, progress.RESET, progress.RETRY)
+            culprit = self._post.span[cells[progress.INDEX]] if is_in_env else None
+            self._loss = Reply(0, journal, error, was_closing=phase == progress.CLOSE, culprit=culprit)
         return self._loss
 
     def _fault(self, now: float, may_deadlock: bool) -> Exception | None:
@@ -63,7 +68,8 @@ class WorkerProcess:
             join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
             code = self.process.exitcode
             return WorkerError(self._report("is gone" if code is None else native.describe_exit(code)))
-        place = self._post.signals.orders_sent(self._post.worker), self._cells[: progress.JOURNAL].tolist()
+        done = [self._post.signals.orders_done(lane) for lane in self._lanes]
+        place = done, self._cells[: progress.JOURNAL].tolist()
         if self._seen[0] != place:
             self._seen = place, now
         waited, phase, limit = now - self._seen[1], self._cells[progress.PHASE], self._post.step_timeout
@@ -114,10 +120,10 @@ class WorkerProcess:
         post = self._post
         if self.process is None or self.process.exitcode is not None:
             return
-        if post.signals.is_busy(post.worker):
+        if any(map(post.signals.is_busy, self._lanes)):
             self.process.terminate()
         else:
-            post.signals.ring([post.worker], post.mailbox.write([request("leave").message]))
+            post.signals.ring([self._lanes[0]], LEAVE)
 
     def kill(self) -> None:
         """End the worker and whatever its envs started, and release its descriptors. It can be repeated."""

@@ -17,28 +17,33 @@ class Recycler:
         self._options = options
         self._steps = [0.0] * len(backend.spans)
         self._least = [1] * len(backend.spans)
+        self._reasons: list[str | None] = [None] * len(backend.spans)
         self._next_checks = [0.0] * len(backend.spans)
         for worker in range(len(backend.spans)):
             if reason := self._too_large(worker):
                 raise ValueError(f"a new worker is already past the limit: {reason}")
 
-    def due(self, worker: int, steps: float) -> bool:
-        """Whether to replace the worker before these steps. If not, they are counted."""
-        done, limit, reason = self._steps[worker], self._options.recycle_steps, None
-        if done < self._least[worker]:
-            pass
-        elif limit and done >= limit:
-            reason = f"it has run recycle_steps={limit} steps"
-        elif monotonic() > self._next_checks[worker]:
-            self._next_checks[worker] = monotonic() + _MEMORY_CHECK_SECONDS
-            reason = self._too_large(worker)
+    def is_due(self, worker: int) -> bool:
+        """Whether the worker is to be replaced. That stays true until it has been."""
+        done, limit = self._steps[worker], self._options.recycle_steps
+        if self._reasons[worker] is None and done >= self._least[worker]:
+            if limit and done >= limit:
+                self._reasons[worker] = f"it has run recycle_steps={limit} steps"
+            elif monotonic() > self._next_checks[worker]:
+                self._next_checks[worker] = monotonic() + _MEMORY_CHECK_SECONDS
+                self._reasons[worker] = self._too_large(worker)
+        return self._reasons[worker] is not None
+
+    def count(self, worker: int, steps: float) -> None:
         self._steps[worker] += steps
-        if reason:
-            logging.getLogger("vecrt").info("recycling worker %d: %s", worker, reason)
-            # A new worker gets to take a real step, which under next-step autoreset follows a reset.
-            self._steps[worker] = max(0, steps - 1)
-            self._least[worker] = 2 if self._options.autoreset_mode is AutoresetMode.NEXT_STEP else 1
-        return bool(reason)
+
+    def start_anew(self, worker: int, steps: float) -> None:
+        """The worker is replaced before an order of these steps, of which the first only reports that."""
+        logging.getLogger("vecrt").info("recycling worker %d: %s", worker, self._reasons[worker])
+        self._reasons[worker] = None
+        self._steps[worker] = max(0, steps - 1)
+        # A new worker gets to take a real step, which under next-step autoreset follows a reset.
+        self._least[worker] = 2 if self._options.autoreset_mode is AutoresetMode.NEXT_STEP else 1
 
     def _too_large(self, worker: int) -> str | None:
         limit = self._options.recycle_bytes

@@ -41,7 +41,7 @@ class History:
             rows = board.save(
                 slot, own, [[x[first + i] for i in range(own.stop - own.start)] for x in pieces]
             )
-        return Replacement(rows, self._new_seed(), self.attributes, self.options)
+        return Replacement(rows, self._new_seed(), self.attributes, self.options, self.replaced)
 
     def _new_seed(self) -> int | None:
         if self.seed is None:

@@ -50,6 +50,11 @@ class Mailbox:
         """Return the message, as a view that is valid until the next write by either side."""
         return (self._view if size <= len(self._view) else self._map(size))[:size]
 
+    def release(self) -> None:
+        """Give the memory of a large message back to the system. The message is then gone."""
+        if len(self._view) > _LARGE:
+            native.free_pages(np.asarray(self._view)[_LARGE:])
+
     def _map(self, size: int) -> memoryview:
         size = max(_SMALLEST, 1 << (size - 1).bit_length(), os.fstat(self.file.fd).st_size)
         native.grow_file(self.file, size)

@@ -11,34 +11,36 @@ from vecrt.system import native
 
 URGENT = 1  # A reply with this bit ends a wait for every worker.
 
-# Each worker has a cache line of 64-bit cells; the first line is for the core's counters. A worker is busy
-# while it has been sent more orders than it has done.
+# Each lane has a cache line of 64-bit cells; the first line is for the core's counters. A lane is busy
+# while it has been sent more orders than it has done. The tickets tell which of two orders came first.
+_LANES = 2  # Of each worker.
 _LINE = 8
-_SENT, _ORDER, _DONE, _REPLY, _SEEN = range(5)
+_SENT, _ORDER, _DONE, _REPLY, _SEEN, _TICKET = range(6)
 _SPIN_SECONDS = 0.001
 _MOST_SKIPS, _FREE_MISSES = 1024, 2
 _IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
 
 
 class Signals:
-    """The caller uses `ring` and `collect`, and each worker `take` and `answer`.
+    """The caller uses `ring` and `collect`, and each of `count` workers `take` and `answer`.
 
     This is the general form, on semaphores. With the compiled core on Linux those four are the core's, on the
     same cells: there one system call wakes all workers, and only the last to finish wakes the caller.
     """
 
     def __init__(self, count: int, file: Any = None, semaphores: list[Any] | None = None) -> None:
-        size = 8 * _LINE * (count + 1)
+        size = 8 * _LINE * (_LANES * count + 1)
         self._count, self._file = count, file or native.shared_file()
         native.grow_file(self._file, size)
         page = native.map_file(self._file, size)
         self._cells = page.data.cast("q")[_LINE:]
         self._skips, self._misses, self._penalty = 0, 0, 0.0
+        self._tickets = 0
         if semaphores is None:
             semaphores = [] if core and native.HAS_FUTEX else [native.Semaphore() for _ in range(count + 1)]
         self._semaphores = semaphores
         if not semaphores:
-            compiled = core.Signals(page, count)
+            compiled = core.Signals(page, _LANES * count)
             vars(self).update(
                 {name: getattr(compiled, name) for name in ("ring", "collect", "take", "answer")}
             )
@@ -50,18 +52,21 @@ class Signals:
     def handles(self) -> list[Any]:
         return [self._file, *[handle for semaphore in self._semaphores for handle in semaphore.handles]]
 
-    def ring(self, workers: Iterable[int], word: int) -> None:
-        """Give an order to workers that have none."""
+    def ring(self, lanes: Iterable[int], word: int) -> None:
+        """Give an order to lanes that have none."""
         cells = self._cells
-        for worker in workers:
-            cells[worker * _LINE + _ORDER] = word
-            cells[worker * _LINE + _SENT] += 1
-            self._semaphores[worker].post()
+        for lane in lanes:
+            self._tickets += 1
+            cells[lane * _LINE + _ORDER] = word
+            cells[lane * _LINE + _TICKET] = self._tickets
+            self._fence()  # The worker may be awake for its other lane.
+            cells[lane * _LINE + _SENT] += 1
+            self._semaphores[lane // _LANES].post()
 
     def collect(self, every: bool, timeout: float) -> dict[int, int]:
-        """Wait for one reply, or for `every` one, and return those that came, by worker. It may end early."""
+        """Wait for one reply, or for `every` one, and return those that came, by lane. It may end early."""
         cells, replies, deadline = self._cells, {}, monotonic() + timeout
-        owing = [worker * _LINE for worker in self.owing()]
+        owing = [lane * _LINE for lane in self.owing()]
         while owing:
             self._wait(self._semaphores[-1], max(0.0, deadline - monotonic()))
             done = [at for at in owing if cells[at + _DONE] == cells[at + _SENT]]
@@ -75,16 +80,21 @@ class Signals:
                 break
         return replies
 
-    def take(self, worker: int, home: int) -> int:
-        """Wait for an order. The core moves a worker that does not have to sleep to the processor `home`."""
-        cells, at = self._cells, worker * _LINE
-        while not self._wait(self._semaphores[worker], None) or cells[at + _SENT] == cells[at + _DONE]:
-            pass
-        self._fence()
-        return cells[at + _ORDER]
+    def take(self, worker: int, home: int) -> tuple[int, int]:
+        """Wait for an order, and return the lane and the word of the oldest.
 
-    def answer(self, worker: int, word: int) -> None:
-        cells, at = self._cells, worker * _LINE
+        The core moves a worker that does not have to sleep to the processor `home`.
+        """
+        busy: list[int] = []
+        while not busy:
+            if self._wait(self._semaphores[worker], None):
+                busy = [lane for lane in (_LANES * worker, _LANES * worker + 1) if self.is_busy(lane)]
+        self._fence()
+        lane = busy[0] if len(busy) == 1 else min(busy, key=lambda each: self._cells[each * _LINE + _TICKET])
+        return lane, self._cells[lane * _LINE + _ORDER]
+
+    def answer(self, lane: int, word: int) -> None:
+        cells, at = self._cells, lane * _LINE
         cells[at + _REPLY] = word
         self._fence()
         cells[at + _DONE] = cells[at + _SENT]
@@ -123,28 +133,26 @@ class Signals:
         return taken or semaphore.take(timeout)
 
     def owing(self) -> list[int]:
-        """The workers whose replies have not been collected."""
-        cells = self._cells
-        return [
-            each for each in range(self._count) if cells[each * _LINE + _SENT] != cells[each * _LINE + _SEEN]
-        ]
+        """The lanes whose replies have not been collected."""
+        cells, lanes = self._cells, range(_LANES * self._count)
+        return [lane for lane in lanes if cells[lane * _LINE + _SENT] != cells[lane * _LINE + _SEEN]]
 
-    def orders_sent(self, worker: int) -> int:
-        return self._cells[worker * _LINE + _SENT]
+    def orders_done(self, lane: int) -> int:
+        return self._cells[lane * _LINE + _DONE]
 
-    def is_busy(self, worker: int) -> bool:
-        return self._cells[worker * _LINE + _SENT] != self._cells[worker * _LINE + _DONE]
+    def is_busy(self, lane: int) -> bool:
+        return self._cells[lane * _LINE + _SENT] != self._cells[lane * _LINE + _DONE]
 
-    def forget(self, worker: int) -> None:
+    def forget(self, lane: int) -> None:
         """Drop the order or the reply of a worker that is gone."""
-        at = worker * _LINE
+        at = lane * _LINE
         self._cells[at + _DONE] = self._cells[at + _SEEN] = self._cells[at + _SENT]
 
     def ring_again(self) -> None:
         """Make up for a `ring` that was interrupted. The core's cannot be."""
-        for worker in range(len(self._semaphores) - 1):
-            if self.is_busy(worker):
-                self._semaphores[worker].post()
+        if self._semaphores:
+            for lane in filter(self.is_busy, range(_LANES * self._count)):
+                self._semaphores[lane // _LANES].post()
 
     def close(self) -> None:
         for handle in self.handles:

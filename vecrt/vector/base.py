@@ -17,8 +17,7 @@ from vecrt.batching.batch import Batch, StepResult
 from vecrt.batching.flags import FlagWriter
 from vecrt.batching.packing import packed_space
 from vecrt.board.board import Board
-from vecrt.board.protocol import Order, request
-from vecrt.board.reading import Reader
+from vecrt.board.protocol import LANES, Order, request
 from vecrt.supervisor import stats
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.local import local_backend
@@ -28,6 +27,8 @@ from vecrt.supervisor.supervisor import Supervisor
 from vecrt.system import native, openmp
 from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
+from vecrt.vector.dispatcher import Dispatcher
+from vecrt.vector.lending import Lender
 from vecrt.worker.factories import Factory
 from vecrt.worker.snapshots import Snapshot
 
@@ -99,11 +100,15 @@ class Base:
     ) -> None:
         self._board: Board = self._supervisor.board
         self._plan = plan = self._board.plan
-        self._reader = Reader(self._board, self._lists_infos)
+        # A restart reads the last slot, so the caller must not be able to edit it.
+        copies = options.copy or options.replaces
+        self._lender = Lender(self._board, self._supervisor.backend.file, copies, may_lend=plan.slots > 2)
+        self._dispatcher = Dispatcher(self._supervisor, self._lender, self._lists_infos)
+        self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
         self._flags = FlagWriter(plan.kind == "rows" and plan.autoreset_mode is AutoresetMode.SAME_STEP)
         self.num_envs, self.agents = plan.edges[-1], plan.agents
         self._count, self._signatures = len(found), [own.signature for own in found]
-        self._worker_of = [worker for worker, span in enumerate(self._supervisor.spans) for _ in span]
+        self._lane_of = [LANES * worker for worker, span in enumerate(self._supervisor.spans) for _ in span]
         self.single_observation_space, self.single_action_space = plan.observation_space, plan.action_space
         size = self._batch_size()
         self.action_space = batch_space(plan.action_space, size)
@@ -237,12 +242,12 @@ class Base:
     def _orders(self, envs: list[int], make: Callable[[list[int]], Order]) -> dict[int, Order]:
         shares: dict[int, list[int]] = {}
         for env in envs:
-            shares.setdefault(self._worker_of[env], []).append(env)
-        return {worker: make(own) for worker, own in shares.items()}
+            shares.setdefault(self._lane_of[env], []).append(env)
+        return {lane: make(own) for lane, own in shares.items()}
 
     def _results(self, envs: list[int], replies: dict[int, Any]) -> tuple[Any, ...]:
-        results = {worker: iter(pickling.loads(message)) for worker, message in replies.items()}
-        found = [next(results[self._worker_of[env]]) for env in envs]
+        results = {lane: iter(pickling.loads(message)) for lane, message in replies.items()}
+        found = [next(results[self._lane_of[env]]) for env in envs]
         try:
             return tuple(map(pickling.loads, found))
         except Exception:
@@ -291,8 +296,12 @@ class Base:
             )
 
     def _shut_down(self, timeout: float | None, terminate: bool, finish: bool = False) -> None:
+        lender = vars(self).pop("_lender", None)
+        if lender is None:  # It is closed, or was never opened.
+            return
         self._processes = self.processes
         self.closed = True
         self._supervisor.close(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout, finish)
         self._finalizer.cancel()
-        del self._board, self._reader
+        del self._board, self._dispatcher
+        lender.close()

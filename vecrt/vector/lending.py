@@ -27,19 +27,19 @@ class Lender:
     lives: every view, memoryview or tensor of it keeps it alive.
     """
 
-    def __init__(self, board: Board, file: Any, copy: bool) -> None:
+    def __init__(self, board: Board, file: Any, copy: bool, may_lend: bool) -> None:
         self._board, self._file, self._copy, self._owner = board, file, copy, os.getpid()
         large = any(leaf[0].nbytes >= _LEND_BYTES for leaf in board.leaves)
-        self._lends = copy and file is not None and large and native.LENDS
-        self.is_needed = self._lends or not copy
+        self.lends = may_lend and copy and file is not None and large and native.LENDS
+        self.is_needed = self.lends or not copy
         self._lent: set[int] = set()
         self._retired: set[int] = set()
-        if self._lends:
+        if self.lends:
             _watch_forks()
 
     def slot_after(self, last: int) -> int:
         """A slot that neither has the last step nor is lent."""
-        return min(_ALL - self._lent - self._retired - {last}) if self._lends else last ^ 1
+        return min(_ALL - self._lent - self._retired - {last}) if self.lends else last ^ 1
 
     def _taken(self) -> set[int]:
         return self._retired | self._lent
@@ -50,7 +50,7 @@ class Lender:
         shared = [leaf[slot] for leaf in board.leaves]
         if not self._copy:
             return shared
-        if not self._lends or len(self._taken()) >= SLOTS - _SPARE_SLOTS:
+        if not self.lends or len(self._taken()) >= SLOTS - _SPARE_SLOTS:
             return None
         loan = native.map_file(self._file, board.slot_bytes, board.slot_start(slot), private=True)
         _loans[id(loan)] = (

@@ -8,10 +8,11 @@ from gymnasium import logger
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecrt.batching import columns, pickling, rollouts
+from vecrt.batching import rollouts
 from vecrt.batching.batch import StepResult
 from vecrt.batching.spaces import ObservationMode
-from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, Order, request
+from vecrt.board import journal
+from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, request
 from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments, lending
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
@@ -79,20 +80,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             autoreset_mode=autoreset_mode, **{name: vars(self)[name] for name in names}, **keywords
         )
         self._open(self.env_fns, options, lending.SLOTS)
-        # A restart reads the last slot, so the caller must not be able to edit it.
-        self._lender = lending.Lender(self._board, self._supervisor.backend.file, copy or options.replaces)
         self._rows = slice(0, self.num_envs)
-        self._slot = 0
-        self._usual = dict.fromkeys(range(self.num_workers), Order())
-        slots = range(lending.SLOTS)
-        self._all_step = [
-            [np.array([STEP, x, last], np.uint8).repeat(self._count).tobytes() for x in slots]
-            for last in slots
-        ]
-        self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
-        self._timeout: tuple[int, float] | None = (
-            None  # Of the last wait, with its submission, if it ran out.
-        )
+        # If the last wait ran out: the supervisor's count of submissions then, and the timeout.
+        self._timeout: tuple[int, float] | None = None
         self._tally = rollouts.Tally(np.zeros(self.num_envs, np.bool_))
         self._has_stepped = False  # Since the tally was last brought up to date.
 
@@ -116,7 +106,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             self.step_async(actions) if mask is None else self.step_async(actions, mask)
             return self.step_wait()
         except BaseException:
-            self._give_up(before)
+            self._supervisor.give_up(before)
             raise
 
     # These two spell out what `supervised` does, which saves a twentieth of a cheap step.
@@ -125,19 +115,16 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         supervisor = self._supervisor
         try:
             if not supervisor.begin():
-                self._settle("step_async", drops=True)
+                self._settle("step_async", discard_pending=True)
                 self._check_in_step()
-            tasks = None
+            tasks: np.ndarray | int = STEP
             if mask is not None:
                 self._check_in_step(was_reset=True)
                 tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
             if self._is_manual:
                 self._check_none_ended(tasks)
-            sent = self._board.put_actions(actions, self._rows, self.num_envs)
-            orders = (
-                self._advance(self._board.divide_sent(sent, range(self._count)), 1) if sent else self._usual
-            )
-            self._submit(tasks, orders, "step")
+            payloads = self._dispatcher.put_actions(actions, self._rows, self.num_envs)
+            self._dispatcher.send_all(tasks, payloads, "step")
         except Exception:
             supervisor.check_open()
             raise
@@ -149,70 +136,32 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         supervisor = self._supervisor
         supervisor.begin()
         try:
-            result = self._read(self._wait("step", timeout))
+            if supervisor.activity != "step":
+                raise _no_call("step")
+            batch = self._dispatcher.receive_all(timeout)
+            if batch is None:
+                raise self._timed_out("step", timeout)
+            result = self._result(batch)
         except Exception:
             supervisor.check_open()
             raise
         supervisor.end()
         return result
 
-    def _submit(
-        self, tasks: Any, orders: dict[int, Order], activity: str | None, resets: bool = False
-    ) -> None:
-        """With no `tasks`, every env steps."""
-        last = self._slot
-        self._supervisor.is_in_doubt = True
-        self._slot = slot = self._lender.slot_after(last) if self._lender.is_needed else last ^ 1
-        self._board.cells[:] = self._all_step[last][slot]
-        if tasks is not None:
-            self._board.tasks[:] = tasks
-        self._supervisor.submit(orders, activity, resets)
-
-    def _wait(self, activity: str, timeout: float | None) -> dict[int, Any]:
-        supervisor = self._supervisor
-        if supervisor.activity != activity:
-            raise NoAsyncCallError(
-                f"Calling `{activity}_wait` without any prior call to `{activity}_async`.", activity
-            )
-        if (replies := supervisor.wait(True, timeout)) is None:
-            self._timeout = supervisor.submissions, timeout or 0
-            supervisor.end()
-            raise WaitTimeout(f"The call to `{activity}_wait` has timed out after {timeout} second(s).")
-        return replies
-
-    def _read(self, replies: dict[int, Any]) -> StepResult:
-        leaves = self._lender.leaves(self._slot) if self._lender.is_needed else None
-        messages = [message for _, message in sorted(replies.items()) if message]
-        return self._result(self._reader.read_replies(self._slot, self._rows, messages, leaves))
-
-    def _give_up(self, before: int) -> None:
-        """After an interrupt between the two halves of a call, nobody will wait for its results."""
-        if self._supervisor.activity and self._supervisor.submissions != before:
-            self._supervisor.is_in_doubt = True
-
-    def _advance(self, payloads: dict[int, bytes], steps: int) -> dict[int, Order]:
-        return {
-            worker: request(
-                "advance",
-                {env: payloads[env] for env in span if env in payloads},
-                bool(steps),
-                observes=True,
-                steps=steps,
-            )
-            for worker, span in enumerate(self._supervisor.spans)
-        }
+    def _timed_out(self, activity: str, timeout: float | None) -> WaitTimeout:
+        self._timeout = self._supervisor.submissions, timeout or 0
+        self._supervisor.end()
+        return WaitTimeout(f"The call to `{activity}_wait` has timed out after {timeout} second(s).")
 
     def _env_mask(self, name: str, mask: Any) -> np.ndarray:
-        alive = self._board.columns["alive"][self._slot] if self._plan.kind == "rows" else np.True_
+        alive = self._dispatcher.latest("alive", self._rows) if self._plan.kind == "rows" else np.True_
         return arguments.env_mask(name, mask, self._plan, ~alive)
 
-    def _check_none_ended(self, tasks: Any) -> None:
-        ended = self._board.columns["ended"][self._slot]
+    def _check_none_ended(self, tasks: np.ndarray | int) -> None:
+        ended = self._dispatcher.latest("ended", self._rows)
         if ended.any():
-            stepping = np.repeat(
-                np.broadcast_to(tasks is None or tasks == STEP, self._count), np.diff(self._plan.edges)
-            )
-            self._refuse_ended((ended & stepping).nonzero()[0], "with options={'reset_mask': mask}")
+            is_stepping = np.broadcast_to(tasks == STEP, self._count)[self._dispatcher.env_of_row]
+            self._refuse_ended((ended & is_stepping).nonzero()[0], "with options={'reset_mask': mask}")
 
     def reset(
         self, *, seed: Seeds = None, options: ResetOptions = None, mask: np.ndarray | None = None
@@ -227,7 +176,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             self.reset_async(seed, options) if mask is None else self.reset_async(seed, options, mask)
             return self.reset_wait()
         except BaseException:
-            self._give_up(before)
+            self._supervisor.give_up(before)
             raise
 
     @supervised
@@ -239,7 +188,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             options, name = dict(options or ()), "options['reset_mask']"  # type: ignore[arg-type]
             mask = options.pop("reset_mask")
         resets = self._reset_payloads(range(self._count), seed, options)
-        self._settle("reset_async", drops=True)
+        self._settle("reset_async", discard_pending=True)
         if mask is not None or name != "mask":
             chosen = self._env_mask(name, mask)
             if not chosen.any():
@@ -253,16 +202,24 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     @supervised
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._read(self._wait("reset", timeout))[::4]
+        if self._supervisor.activity != "reset":
+            raise _no_call("reset")
+        batch = self._dispatcher.receive_all(timeout)
+        if batch is None:
+            raise self._timed_out("reset", timeout)
+        observations, _, _, _, infos = self._result(batch)
+        return observations, infos
 
     @supervised
     def restore(self, states: Sequence[Any], indices: Indices = None) -> Any:
         """Put states from `snapshot` into every env, or into those in `indices`. Returns all observations."""
         payloads = self._checked_states(states, indices)
-        self._settle("restore", drops=True)
+        self._settle("restore", discard_pending=True)
         self._check_may_keep(payloads)
         self._renew(RESTORE, payloads, None)
-        return self._read(self._supervisor.wait() or {})[0]
+        batch = self._dispatcher.receive_all()
+        assert batch is not None
+        return self._result(batch)[0]
 
     def _check_may_keep(self, renewed: dict[int, Any]) -> None:
         if len(renewed) < self._count:
@@ -271,7 +228,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def _renew(self, task: int, payloads: dict[int, bytes], activity: str | None) -> None:
         chosen = np.isin(np.arange(self._count), list(payloads))
         tally = self._current_tally()
-        self._submit(np.where(chosen, task, KEEP), self._advance(payloads, 0), activity, bool(chosen.all()))
+        self._dispatcher.send_all(
+            np.where(chosen, task, KEEP), payloads, activity, renews_all=bool(chosen.all())
+        )
         self._was_reset = True
         rows = np.repeat(chosen, np.diff(self._plan.edges))
         tally.restart(rows)
@@ -279,7 +238,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     def _current_tally(self) -> rollouts.Tally:
         if self._has_stepped:
-            ended = self._board.columns["ended"][self._slot]
+            ended = self._dispatcher.latest("ended", self._rows)
             self._tally, self._has_stepped = rollouts.Tally(ended.copy()), False
         return self._tally
 
@@ -298,14 +257,14 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             )
         pickled = arguments.pickled("policy", policy, policies.dumps)
         order = request("roll", pickled, steps, observes=True, steps=steps)
-        self._settle("rollout", drops=True)
+        self._settle("rollout", discard_pending=True)
         self._check_in_step(was_reset=True)
         if self._is_manual:
-            self._check_none_ended(None)
+            self._check_none_ended(STEP)
         tally = self._current_tally()
-        self._submit(None, dict.fromkeys(self._usual, order), None)
-        replies = sorted((self._supervisor.wait() or {}).items())
-        shares = [pickling.loads(columns.read_header(message)[2]) for _, message in replies]
+        self._dispatcher.send_all(STEP, {}, orders=dict.fromkeys(self._lane_of, order._replace(rolls=True)))
+        replies = sorted((self._dispatcher.wait_for_all() or {}).items())
+        shares = [journal.read(journal.split_reply(message)[0]).notes[-1] for _, message in replies]
         return tally.count(rollouts.side_by_side(self._board.layout, shares))
 
     def render(self) -> tuple[Any, ...]:
@@ -319,24 +278,26 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     @supervised
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._results(self._choose(None), self._wait("call", timeout))
+        if self._supervisor.activity != "call":
+            raise _no_call("call")
+        replies = self._supervisor.wait(True, timeout)
+        if replies is None:
+            raise self._timed_out("call", timeout)
+        return self._results(self._choose(None), replies)
 
-    def _settle(self, call: str, drops: bool = False) -> None:
-        """A call that moves the envs on `drops` a step that timed out.
-
-        Any other leaves it to be waited for.
-        """
+    def _settle(self, call: str, discard_pending: bool = False) -> None:
+        """If the last wait timed out, `discard_pending=True` throws that step away."""
         supervisor, patience = self._supervisor, None
         waiting = supervisor.activity
         if (
             waiting
             and self._timeout
             and self._timeout[0] == supervisor.submissions
-            and (drops or waiting == "call")
+            and (discard_pending or waiting == "call")
         ):
             patience = self._timeout[1]
         # Workers may also still be busy with a call that failed in another worker.
-        if (waiting and patience is None) or not supervisor.drain(patience):
+        if (waiting and patience is None) or not self._dispatcher.drop_tasks(patience):
             raise AlreadyPendingCallError(
                 f"Calling `{call}` while waiting for a pending call to `{waiting}` to complete.",
                 waiting or "",
@@ -350,7 +311,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         super().close(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        if (lender := vars(self).pop("_lender", None)) is None:
+        if "_lender" not in vars(self):
             return
         waiting = self._supervisor.activity if self._supervisor.is_sound else None
         has_timed_out = self._timeout and self._timeout[0] == self._supervisor.submissions
@@ -359,7 +320,12 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
                 logger.warn(f"Calling `close` while waiting for a pending call to `{waiting}` to complete.")
         finally:
             self._shut_down(timeout, terminate, finish=bool(waiting) and not has_timed_out)
-            lender.close()
 
     def __del__(self) -> None:
         """Older Gymnasium closes here, also in a forked child. The finalizer does it in the owner alone."""
+
+
+def _no_call(activity: str) -> NoAsyncCallError:
+    return NoAsyncCallError(
+        f"Calling `{activity}_wait` without any prior call to `{activity}_async`.", activity
+    )

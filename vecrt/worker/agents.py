@@ -5,40 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecrt.batching.empty import empty_sample
 from vecrt.batching.layout import Layout
-from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.spaces import same_space
 from vecrt.board.board import Rows
 from vecrt.worker.kinds import Layered, Result, Single, Slot, samples
-
-
-def empty_sample(space: spaces.Space[Any]) -> Any:
-    """What an absent agent observes."""
-    layout = Layout(space)
-    parts = [
-        np.zeros(x.shape, x.dtype) if isinstance(x, ArrayLeaf) else _empty(x.space) for x in layout.leaves
-    ]
-    return layout.build(parts)
-
-
-def _empty(space: spaces.Space[Any]) -> Any:
-    if isinstance(space, spaces.Graph):
-        if space.edge_space is None:
-            return spaces.GraphInstance(_no_rows(space.node_space), None, None)
-        links = np.zeros((0, 2), np.int32)
-        return spaces.GraphInstance(_no_rows(space.node_space), _no_rows(space.edge_space), links)
-    if isinstance(space, spaces.Sequence):
-        return _no_rows(space.feature_space) if space.stack else ()
-    if isinstance(space, spaces.OneOf):
-        return np.int64(0), empty_sample(space.spaces[0])
-    return "" if isinstance(space, spaces.Text) else None
-
-
-def _no_rows(space: spaces.Space[Any]) -> Any:
-    layout = Layout(space)
-    return layout.build(
-        [np.zeros((0, *x.shape), x.dtype) if isinstance(x, ArrayLeaf) else () for x in layout.leaves]
-    )
 
 
 class AgentRows(Layered):
@@ -107,6 +78,9 @@ class AgentRows(Layered):
     def first(self, observation: Any, info: Any) -> Result:
         nothing = [False] * len(self.agents)
         return observation, [0.0] * len(self.agents), nothing, nothing, info
+
+    def blank(self) -> Result:
+        return self.first(self._empty, [None] * len(self.agents))
 
     def lost(self, layout: Layout, last: Rows) -> Result:
         alive = last.columns["alive"].ravel().tolist()

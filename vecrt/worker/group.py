@@ -5,6 +5,7 @@ import copy
 import functools
 import traceback
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +18,8 @@ from vecrt.batching.compiled import core
 from vecrt.batching.records import InfoWriter
 from vecrt.board import protocol
 from vecrt.board.board import ACTION_DTYPES, Board, Rows
-from vecrt.board.protocol import Replacement
+from vecrt.board.journal import Journal
+from vecrt.board.protocol import LANES, Replacement
 from vecrt.sensing import in_place
 from vecrt.worker import progress, snapshots
 from vecrt.worker.kinds import Result, Slot
@@ -28,6 +30,17 @@ _FLAGS = ("terminated", "truncated", "ended", "events")  # The columns that are 
 _AFTER_RESET = events.RESET | events.FRESH | events.VOID
 _AFTER_END = events.OVER | events.FRESH
 _AFTER_LOSS = _AFTER_END | events.LOST | events.VOID
+
+
+@dataclass(slots=True)
+class Work:
+    """The tasks of one order. It is kept if an env raises, since the other lane may go first."""
+
+    envs: range  # By their places in the group.
+    payloads: dict[int, bytes]  # By env: what its task needs beside the board.
+    journal: Journal
+    next: int  # The place of the first env whose task is not done.
+    infos: list[Any]
 
 
 class Group:
@@ -44,16 +57,19 @@ class Group:
         self._cells = status.cells
         self._infos = InfoWriter()
         self._unbuilt: dict[int, Replacement] = {}
-        self._payloads: dict[int, bytes] = {}
-        self._next = 0
+        self._places = range(len(span))
+        self._lane_places = [self._places[(lane - span.start) % LANES :: LANES] for lane in range(LANES)]
 
     def attach(self, board: Board) -> None:
         self._board = board
-        self.is_same_step = board.plan.autoreset_mode is AutoresetMode.SAME_STEP
+        self._resetting_tasks = {protocol.STEP_AND_RESET}  # After which an env that ends is reset at once.
+        if board.plan.autoreset_mode is AutoresetMode.SAME_STEP:
+            self._resetting_tasks.add(protocol.STEP)
         self._rows = rows = board.rows(self.span)
         envs = slice(self.span.start, self.span.stop)
         self._tasks, self._slots = board.tasks[envs].data, board.slots[envs].data
-        self._previous, self._seconds = board.previous[envs].data, board.seconds[envs].data
+        self._previous = board.previous[envs].data
+        self._seconds: Any = board.seconds[envs].data
         self._ragged: list[dict[int, Any]] = [{} for _ in board.codecs]  # The latest values, by row.
         self._targets = [Slot(board, slot, self._ragged, self._infos) for slot in range(board.plan.slots)]
         self._actions: list[Any] = []
@@ -81,37 +97,39 @@ class Group:
         for record in filter(None, self.records):
             record.row = board.plan.edges[self.span[record.index]]
 
-    def begin(self, payloads: dict[int, bytes]) -> None:
-        """Take up the tasks on the board. `payloads` has, by env, what some of them need."""
-        self._payloads, self._next = payloads, 0
-        self._infos.records.clear()
+    def plan_work(self, lane: int, is_half: bool, payloads: dict[int, bytes], journal: Journal) -> Work:
+        places = self._lane_places[lane] if is_half else self._places
+        return Work(places, payloads, journal, places.start, [])
 
-    def run(self) -> list[Any]:
-        """Do the tasks. Returns the message for what does not fit on the board, if there is any."""
+    def run(self, work: Work) -> list[Any]:
+        """Do the tasks on the board. Returns the message for what does not fit there, if there is any."""
+        self._work = work
+        self._infos.records = work.infos
         try:
             if self._stepper:
-                self._stepper.run(self.records, self._next, self._advance, self._finish)
+                self._stepper.run(self.records, work.next, work.envs.step, self._advance, self._finish)
             else:
-                self._advance_all()
+                self._advance_all(work)
         except BaseException:
-            self._next = self._cells[INDEX]
-            self._infos.discard(self.records[self._next].row)
+            work.next = self._cells[INDEX]
+            self._infos.discard(self.records[work.next].row)
+            work.infos = self._infos.records
             raise
-        return self.report() if self._infos.records or self._ragged else []
+        return self.report(work) if work.infos or self._ragged else []
 
-    def _advance_all(self) -> None:
+    def _advance_all(self, work: Work) -> None:
         tasks, cells, seconds, before = self._tasks, self._cells, self._seconds, perf_counter()
         self._actions = self._board.get_like_actions(self._rows)
-        for record in self.records[self._next :]:
-            if tasks[index := record.index]:
+        for index in range(work.next, work.envs.stop, work.envs.step):
+            if tasks[index]:
                 cells[INDEX] = index
-                self._advance(record)
+                self._advance(self.records[index])
                 seconds[index] += (now := perf_counter()) - before
                 before = now
 
     def _advance(self, record: Record) -> None:
         self._cells[PHASE] = progress.STEP
-        if (task := self._tasks[record.index]) != protocol.STEP:
+        if (task := self._tasks[record.index]) not in protocol.STEPS:
             self._do_other(record, task)
         elif record.state is EnvState.ENDED:
             self._store(record, record.kind.first(*self._autoreset(record)), _AFTER_RESET)
@@ -128,7 +146,7 @@ class Group:
             actions, at = self._actions, record.row - self._rows.start
             if not actions:
                 actions, at = (
-                    self._board.get_actions(record.rows, self._payloads.get(self.span[record.index])),
+                    self._board.get_actions(record.rows, self._work.payloads.get(self.span[record.index])),
                     0,
                 )
             if record.in_place:
@@ -144,17 +162,17 @@ class Group:
         """
         if not shared and record.kind.is_over(result):
             shared |= _AFTER_END
-        if self.is_same_step:
+        if self._tasks[record.index] in self._resetting_tasks:
             over = bool(shared & events.OVER)
             record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
             if over:
                 plan = self._board.plan
                 if plan.replaces and not record.last:
-                    self._progress.note(("finished", record.index, result))
+                    self._work.journal.note(("finished", record.index, result))
                 reward = copy.copy(result[1])
                 observation, info = self._autoreset(record)
                 if plan.replaces and plan.autoreset_mode is AutoresetMode.DISABLED:
-                    self._progress.note(("passed",))  # In a rollout, which then loses what lockstep would.
+                    self._work.journal.note(("passed",))  # A rollout then loses what `step` would.
                 result = observation, reward, result[2], result[3], info
                 shared |= events.RESET
         self._store(record, result, shared)
@@ -220,19 +238,24 @@ class Group:
         return result
 
     def _do_other(self, record: Record, task: int) -> None:
-        payload = self._payloads.get(self.span[record.index], b"")
+        payload = self._work.payloads.get(self.span[record.index], b"")
         if task == protocol.RESET:
             result = record.kind.first(*self._reset(record, pickling.loads(payload)))
             record.finished = record.last = None
             return self._store(record, result, _AFTER_RESET)
+        if task == protocol.ABANDON:
+            record.finished = record.last = None
+            return self._store(record, record.kind.blank(), _AFTER_LOSS)
         if task == protocol.RESTORE:
             self._cells[PHASE] = progress.CALL
             rows = snapshots.restore(record, payload)
         else:
             rows = record.last or self._board.save(self._previous[record.index], record.rows, [])
-        self.load(record, rows, clear=task != protocol.KEEP)
+        self._load(record, rows, clear=task != protocol.KEEP)
+        if task == protocol.RECALL:
+            self._infos.records += record.infos
 
-    def load(self, record: Record, rows: Rows, clear: bool) -> None:
+    def _load(self, record: Record, rows: Rows, clear: bool) -> None:
         """Write saved rows to the env's slot. `clear` leaves out the reward and the flags."""
         slot = self._slots[record.index]
         for name, column in self._board.columns.items():
@@ -252,13 +275,11 @@ class Group:
             self._slots[record.index], record.rows, [[cells[row] for row in rows] for cells in self._ragged]
         )
 
-    def report(self, enclosure: bytes = b"") -> list[Any]:
-        """The message with the ragged values of the envs that had a task, and the infos that are not sent
-        yet.
-        """
+    def report(self, work: Work) -> list[Any]:
+        """The message with the ragged values of the envs that had a task, and the infos that are not sent."""
         encoder, columns = Encoder(), []
         if self._ragged:
-            done = [record for record, task in zip(self.records, self._tasks) if task]
+            done = [self.records[index] for index in work.envs if self._tasks[index]]
             is_whole = len(done) == len(self.records)
             rows = (
                 range(self._rows.start, self._rows.stop) if is_whole else [row for _, row in _rows_of(done)]
@@ -271,13 +292,13 @@ class Group:
                     self._progress.mark(progress.OBSERVE, index)
                     codec.encode([cells[row]], Encoder())
                 raise
-        return encoder.finish((columns, self._infos.finish(), enclosure))
+        return encoder.finish((columns, self._infos.finish()))
 
-    def rebuild(self, replacements: dict[int, Replacement]) -> None:
+    def rebuild(self, replacements: dict[int, Replacement], journal: Journal) -> None:
         """Replace envs. The next step of each reports the loss, and its next reset takes the new seed."""
         self._unbuilt.update(replacements)
         finished: dict[int, Result] = {}
-        for name, *entry in self._progress.read():
+        for name, *entry in journal.read().notes:
             finished = {**finished, entry[0]: entry[1]} if name == "finished" else {}
         for index, replacement in list(self._unbuilt.items()):
             old, self.records[index] = self.records[index], None

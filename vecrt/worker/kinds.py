@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import events
 from vecrt.batching.actions import unbatch
+from vecrt.batching.empty import empty_sample
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.records import InfoWriter
@@ -99,6 +100,10 @@ class Single:
     def lost(self, layout: Layout, last: Rows) -> Result:
         """The result that ends an episode whose env is gone."""
         return samples(layout, last)[0], self._no_reward(), False, True, {}
+
+    def blank(self) -> Result:
+        """The result of an env that has nothing to show."""
+        return self.first(empty_sample(self.observation_space), {})
 
     def _no_reward(self) -> Any:
         return 0.0 if self.reward_space is None else np.zeros(self.reward_space.shape)

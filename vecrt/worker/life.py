@@ -39,12 +39,12 @@ class Post(NamedTuple):
     step_timeout: float | None
     signals: Signals
     board: Any
-    mailbox: Mailbox
+    mailboxes: list[Mailbox]  # One for each lane.
     log: Any  # Starts with the worker's `Progress`; stack dumps follow.
 
     @property
     def handles(self) -> list[Any]:
-        return [*self.signals.handles, self.board, self.mailbox.file, self.log]
+        return [*self.signals.handles, self.board, *[mailbox.file for mailbox in self.mailboxes], self.log]
 
 
 def main(post: Post, lifeline: Any, start: int) -> None:
@@ -60,7 +60,7 @@ def main(post: Post, lifeline: Any, start: int) -> None:
 
 
 def _live(post: Post, start: int) -> None:
-    status = progress.Progress(native.map_file(post.log, progress.SIZE), post.mailbox)
+    status = progress.Progress(native.map_file(post.log, progress.SIZE))
     status.cells[progress.INHERITED] = psutil.Process().memory_info().rss
     native.take_signals(functools.partial(_on_sigterm, post.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
@@ -74,10 +74,12 @@ def _live(post: Post, start: int) -> None:
         return board.attach(native.map_file(post.board, board.nbytes))
 
     seed = functools.partial(post.origin.seed_generators, (post.span.start, start), set())
-    server = Server(post.span, functools.partial(post.factories.load, seed), open_board, status)
+    server = Server(
+        post.span, functools.partial(post.factories.load, seed), open_board, status, post.mailboxes
+    )
     code = 1
     try:
-        server.serve(post.signals, post.worker, post.mailbox, post.home)
+        server.serve(post.signals, post.worker, post.home)
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecrt.batching import pickling
 from vecrt.batching.actions import checked_leaves
 from vecrt.batching.batch import StepResult
 from vecrt.batching.concatenation import take
@@ -26,7 +25,13 @@ class Roller:
     """
 
     def __init__(
-        self, group: Group, board: Board, status: progress.Progress, policy: Callable[[Any], Any], steps: int
+        self,
+        group: Group,
+        board: Board,
+        status: progress.Progress,
+        journal: Any,
+        policy: Callable[[Any], Any],
+        steps: int,
     ) -> None:
         self._group, self._board, self._progress, self._policy, self._steps = (
             group,
@@ -35,24 +40,27 @@ class Roller:
             policy,
             steps,
         )
+        self._journal = journal
         self._rows, self._slot = board.rows(group.span), int(board.slots[group.span.start])
         # With autoreset disabled, an env that ends is reset at once.
         self._is_same_step = board.plan.autoreset_mode is not AutoresetMode.NEXT_STEP
         mode = AutoresetMode.SAME_STEP if self._is_same_step else AutoresetMode.NEXT_STEP
         self._recorder = Recorder(board.layout, mode, board.plan.kind == "rows")
         self._actions: Any = None  # Those of the step that is under way.
-        entries = [entry for name, *entry in status.read() if name == "frame"]
+        entries = [entry for name, *entry in journal.read().notes if name == "frame"]
         self._frames: list[Frame] = [frame for frame, _, _ in entries]
         self._saved: list[Rows] = entries[-1][1] if entries else []
         self._first: View = entries[0][2] if entries else self._look()
 
     def _look(self) -> View:
         """Carry the latest results over to the new slot, and read them."""
-        self._group.begin({})
+        self._group._infos.records = []
         for record in self._group.records:
             previous = self._board.previous[self._group.span[record.index]]
-            self._group.load(record, record.last or self._board.save(previous, record.rows, []), clear=True)
-        observations, *_, infos = self._read(self._group.report())
+            self._group._load(record, record.last or self._board.save(previous, record.rows, []), clear=True)
+        observations, *_, infos = self._read(
+            self._group.report(self._group.plan_work(0, False, {}, self._journal))
+        )
         return self._recorder.view(
             observations, infos, None, ~self._board.columns["ended"][self._slot, self._rows]
         )
@@ -67,25 +75,26 @@ class Roller:
         for record, rows in zip(group.records, self._saved):
             if record.last is not None:
                 group.inherit(record, rows)
-        before, group.is_same_step = group.is_same_step, self._is_same_step
+        self._board.tasks[group.span.start : group.span.stop] = 2 if self._is_same_step else 1
         try:
             while len(frames) < self._steps:
                 view = frames[-1].view if frames else self._first
                 if self._actions is None:
                     self._act(view)
-                frames.append(self._recorder.frame(view, self._actions, self._read(group.run())))
+                frames.append(self._recorder.frame(view, self._actions, self._read(group.run(self._work))))
                 self._actions = None
                 self._progress.cells[progress.TICKS] += 1
                 if self._board.plan.replaces:
                     self._saved = [group.save(record) for record in group.records]
-                    self._progress.note(
+                    self._journal.note(
                         ("frame", frames[-1], self._saved, None if frames[1:] else self._first)
                     )
         finally:
-            group.is_same_step = before
+            pass
         self._progress.mark(progress.POLICY, 0)
         rollout = self._recorder.rollout(self._first, frames)
-        return group.report(pickling.dumps_reply(rollout))
+        self._journal.note(rollout)
+        return self._journal.as_reply(group.report(group.plan_work(0, False, {}, self._journal)))
 
     def _act(self, view: View) -> None:
         self._progress.mark(progress.POLICY, 0)
@@ -93,7 +102,7 @@ class Roller:
         own = take(board.layout, view.observations, np.arange(count))  # A policy may edit what it gets.
         parts = checked_leaves(layout, self._policy(own), count)
         sent = board.put_actions(layout.build(parts), self._rows, count)
-        self._group.begin(board.divide_sent(sent, self._group.span))
+        self._work = self._group.plan_work(0, False, board.divide_sent(sent, self._group.span), self._journal)
         kept = [
             np.array(part) if isinstance(leaf, ArrayLeaf) else np.fromiter(part, object, count)
             for leaf, part in zip(layout.leaves, parts)

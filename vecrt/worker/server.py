@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from vecrt.batching import pickling
 from vecrt.batching.leaves import find_leaves
 from vecrt.batching.spaces import share_equal
 from vecrt.board.board import Board, Plan
-from vecrt.board.protocol import FAILED, MOSTLY_WAITS, SIZE_SHIFT, Replacement, request
+from vecrt.board.journal import Journal
+from vecrt.board.protocol import FAILED, LANES, LEAVE, MOSTLY_WAITS, SIZE_SHIFT, Replacement, request
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
@@ -20,7 +22,7 @@ from vecrt.worker import policies, progress, snapshots
 from vecrt.worker.errors import Failure
 from vecrt.worker.factories import Factory
 from vecrt.worker.group import Group
-from vecrt.worker.progress import INDEX, JOURNAL, PHASE, Progress
+from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import Record, record_for
 from vecrt.worker.rolling import Roller
 
@@ -39,8 +41,17 @@ class Description(NamedTuple):
     signature: str
 
 
+@dataclass(slots=True)
+class _Lane:
+    number: int  # 0 or 1.
+    mailbox: Mailbox
+    journal: Journal
+    is_half: bool = False  # Of its present order.
+    unfinished: Callable[[], list[Any]] | None = None  # Goes on with an order that failed.
+
+
 class Server:
-    """One worker. The methods from `build` to `leave` are what `protocol.request` can name."""
+    """One worker. The methods from `build` to `rebuild` are what `protocol.request` can name."""
 
     def __init__(
         self,
@@ -48,56 +59,68 @@ class Server:
         load: Callable[[], Sequence[Factory]],
         open_board: Callable[[Plan], Board],
         status: Progress,
+        mailboxes: Sequence[Mailbox],
     ) -> None:
         self._span, self._load, self._open_board, self._progress = span, load, open_board, status
         self._factories: Sequence[Factory] = ()
         self._group = Group(span, self._build, status)
         self._board: Any = None
-        self._unfinished: Callable[[], list[Any]] | None = None  # Goes on with an order that failed.
+        self._lanes = [
+            _Lane(number, mailbox, Journal(mailbox, functools.partial(status.publish_journal, number)))
+            for number, mailbox in enumerate(mailboxes)
+        ]
+        self._lane = self._lanes[0]  # That of the present order.
+        self._generation = 0  # How often its envs have been replaced, at most.
         self._call = ""
         self._probe = _WaitProbe() if len(span) > 1 and native.sleeps() is not None else None
 
-    def serve(self, signals: Signals, worker: int, mailbox: Mailbox, home: int) -> None:
+    def serve(self, signals: Signals, worker: int, home: int) -> None:
         """Answer orders until one says to leave."""
-        take, answer, cells = signals.take, signals.answer, self._progress.cells
+        take, answer = signals.take, signals.answer
         while True:
-            size = take(worker, home)
-            flags, parts = self.handle(mailbox.read(size) if size else b"")
-            cells[JOURNAL] = 0
-            answer(worker, flags | mailbox.write(parts) << SIZE_SHIFT if parts else flags)
+            lane, word = take(worker, home)
+            if word == LEAVE:
+                raise SystemExit(0)
+            answer(lane, self.handle(lane, word))
 
-    def handle(self, message: Any) -> tuple[int, list[Any]]:
-        """Return the reply's flags and message."""
+    def handle(self, number: int, word: int) -> int:
+        """Carry out the order of a lane, and return the word of its reply."""
+        lane = self._lane = self._lanes[number % LANES]
+        lane.is_half = bool(word & 1)
         cells, flags, probe = self._progress.cells, 0, self._probe
+        start = 0
         try:
             if probe:
                 probe.start()
-            parts = self._carry_out(message) if message else self.advance({}, True)
-            if probe and self._is_step and (waits := probe.stop()) is not None:
+            parts = self._carry_out(lane.mailbox.read(word >> 1)) if word > 1 else self.advance({}, True)
+            if probe and self._is_step and (waits := probe.stop(lane.is_half)) is not None:
                 flags, self._probe = MOSTLY_WAITS * waits, None
         except Exception as error:
-            phase = cells[PHASE]
-            env = (
-                None
-                if phase in (progress.START, progress.IDLE, progress.POLICY)
-                else self._span[cells[INDEX]]
-            )
-            call = self._call if phase == progress.CALL else progress.NAMES[phase]
-            flags, parts = FAILED, [pickling.dumps_reply(Failure.capture(error, env, phase, call))]
+            flags, parts = FAILED, [pickling.dumps_reply(self._failure(error))]
+            lane.journal.set_aside()
         else:
-            self._unfinished = None
-        if self._progress.entries and not (flags & FAILED):
-            self._progress.entries.clear()
+            lane.unfinished = None
+            if lane.journal.size:
+                start = lane.journal.finish()
         cells[PHASE] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
-        return flags, parts
+        if not parts:
+            return flags
+        return flags | lane.mailbox.write(parts, start) << SIZE_SHIFT
+
+    def _failure(self, error: Exception) -> Failure:
+        phase = self._progress.cells[PHASE]
+        is_in_env = phase not in (progress.START, progress.IDLE, progress.POLICY)
+        env = self._span[self._progress.cells[INDEX]] if is_in_env else None
+        call = self._call if phase == progress.CALL else progress.NAMES[phase]
+        return Failure.capture(error, env, phase, call)
 
     def _carry_out(self, message: Any, is_new: bool = True) -> list[Any]:
         self._is_step = False
         self._progress.mark(progress.START, 0)  # Unpickling may import, which is not a hang.
         method, args = pickling.loads(message)
-        if is_new and method != "rebuild":  # The caller has given up on an order that failed.
-            self._unfinished = None
-            self._progress.entries.clear()
+        if is_new and method != "rebuild":  # The caller has given up on the orders that failed.
+            self._lane.unfinished = None
+            self._lane.journal.clear()
         return getattr(self, method)(*args)
 
     def _build(self, index: int) -> Record:
@@ -142,14 +165,21 @@ class Server:
         return []
 
     def advance(self, payloads: dict[int, bytes], is_step: bool) -> list[Any]:
-        self._is_step, self._call, self._unfinished = is_step, "restore", self._group.run
-        self._group.begin(payloads)
-        return self._group.run()
+        lane = self._lane
+        self._is_step, self._call = is_step, "restore"
+        work = self._group.plan_work(lane.number, lane.is_half, payloads, lane.journal)
+        try:
+            return self._group.run(work)
+        except Exception:
+            lane.unfinished = functools.partial(self._group.run, work)
+            raise
 
     def roll(self, policy: bytes, steps: int) -> list[Any]:
         act = policies.loads(policy, self._span.start)
-        self._unfinished = Roller(self._group, self._board, self._progress, act, steps).run
-        return self._unfinished()
+        self._lane.unfinished = Roller(
+            self._group, self._board, self._progress, self._lane.journal, act, steps
+        ).run
+        return self._lane.unfinished()
 
     def call(self, envs: list[int], name: str, arguments: bytes) -> list[Any]:
         def run(record: Record) -> Any:
@@ -193,19 +223,21 @@ class Server:
 
         `is_first` says that the envs never ran: replacing those is a first start, not a restart.
         """
-        self._progress.take_over(journal)
+        lane = self._lane
+        lane.journal.take_over(journal)
+        self._generation = max(self._generation, *[each.generation for each in replacements.values()])
         time.sleep(delay)
         if self._board is None:
             self._prepare(plan.kind, plan.autoreset_mode)
             self.attach(plan)
-        self._group.rebuild({env - self._span.start: value for env, value in replacements.items()})
+        by_index = {env - self._span.start: value for env, value in replacements.items()}
+        self._group.rebuild(by_index, lane.journal)
         if is_first:
             for record in self._group.records:
                 record.restarted = record.seed = None
-        return (self._unfinished or functools.partial(self._carry_out, message or _STEP, False))()
-
-    def leave(self) -> list[Any]:
-        raise SystemExit(0)
+        if lane.unfinished:
+            return lane.unfinished()
+        return self._carry_out(message or _STEP, is_new=False)
 
     def _visit(self, envs: list[int], call: str) -> Iterator[Record]:
         self._call = call
@@ -217,7 +249,8 @@ class Server:
         return [pickling.dumps_reply([pickling.dumps_reply(result) for result in results])]
 
     def close(self) -> None:
-        self._unfinished = None
+        for lane in self._lanes:
+            lane.unfinished = None
         self._group.close()
 
 
@@ -226,15 +259,15 @@ class _WaitProbe:
 
     def __init__(self) -> None:
         self._totals = self._before = np.zeros(3)
-        self._steps = 0
+        self._steps = 0.0
 
     def start(self) -> None:
         self._before = self._clocks()
 
-    def stop(self) -> bool | None:
+    def stop(self, is_half: bool) -> bool | None:
         """None until there is a verdict."""
         self._totals = self._totals + self._clocks() - self._before
-        self._steps += 1
+        self._steps += 0.5 if is_half else 1
         wall, cpu, sleeps = self._totals
         if self._steps < 3 or (wall < 0.01 and self._steps < 20):
             return None

@@ -1,0 +1,370 @@
+"""The one way from the vector classes to the workers: tasks out, and batches back."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vecrt.batching.batch import Batch, RowIndex, row_numbers
+from vecrt.batching.records import Block, read_blocks
+from vecrt.board import protocol
+from vecrt.board.board import Board
+from vecrt.board.protocol import LANES, SKIP, STEP, STEPS, Order
+from vecrt.board.reading import Reader
+from vecrt.supervisor.clock import RunningClock
+from vecrt.supervisor.supervisor import Supervisor
+from vecrt.vector.lending import Lender
+
+Payloads = dict[int, bytes]  # By env: what its task needs beside the board.
+
+_OTHER_TASKS = bytes(task for task in range(256) if task not in STEPS)
+
+
+@dataclass(frozen=True, slots=True)
+class _Lane:
+    number: int
+    envs: range
+    cells: slice  # The same envs, as an index.
+    rows: np.ndarray
+    worker_size: int
+    no_tasks: bytes
+    usual_order: Order
+
+
+@dataclass(slots=True)
+class _Arrival:
+    """One reply. Its rows from position `taken` on have not been handed out yet."""
+
+    lane: int
+    rows: np.ndarray
+    pieces: Sequence[Any] = ()
+    blocks: Sequence[Block] = ()
+    taken: int = 0
+
+
+class Dispatcher:
+    """Gives envs their tasks, chooses the slots for their results, and delivers those.
+
+    An env is with the caller until it gets a task, and again once its result has been handed out. In between
+    its task is queued, or its worker has it, or its result has arrived.
+
+    `send_all` gives each worker one order, and puts all results into one slot. `send` goes through the lanes,
+    and each env then alternates between two slots at its own pace.
+
+    Attributes:
+        with_caller: For each row, whether its env is with the caller.
+        sends: How often tasks have been given.
+    """
+
+    def __init__(self, supervisor: Supervisor, lender: Lender, lists_infos: bool) -> None:
+        board: Board = supervisor.board
+        self._supervisor = supervisor
+        self._board = board
+        self._lender = lender
+        self._reader = Reader(board, lists_infos)
+        self._count = len(board.plan.edges) - 1
+        self._all_rows = slice(0, board.size)
+        self._has_single_rows = self._count == board.size
+        self.env_of_row = np.repeat(np.arange(self._count), np.diff(board.plan.edges))
+        self.sends = 0
+
+        self._lanes = [lane for worker in range(len(supervisor.spans)) for lane in self._make_lanes(worker)]
+        self._whole_orders = {LANES * worker: Order() for worker in range(len(supervisor.spans))}
+        self.halves = [self._make_half(parity) for parity in range(min(LANES, self._count))]
+
+        # The cells of the board for a step of all envs, by the last slot and the next.
+        slots = range(board.plan.slots)
+        self._step_cells = [
+            [np.array([STEP, slot, last], np.uint8).repeat(self._count).tobytes() for slot in slots]
+            for last in slots
+        ]
+        self._slot = 0  # Of every env, unless there is a `_next_slots`.
+        self._next_slots: bytes | None = None  # While envs go at their own pace: the slot after each slot.
+
+        # Bytes take a whole-array write or a strided slice several times as fast as NumPy does.
+        self._caller_bytes = bytearray(board.size)
+        self._all_rows_back, self._all_rows_away = b"\1" * board.size, bytes(board.size)
+        self.with_caller = np.frombuffer(self._caller_bytes, np.bool_)
+        self._queued_bytes = bytearray(self._count)
+        self._queued = np.frombuffer(self._queued_bytes, np.uint8)  # Each env's task, or SKIP.
+        self._task_cells, self._slot_cells = board.tasks.data, board.slots.data
+        self._previous_cells = board.previous.data
+        self._forget_tasks()
+
+    def _make_lanes(self, worker: int) -> list[_Lane]:
+        span = self._supervisor.spans[worker]
+        lanes = []
+        for number in protocol.lanes_of(worker):
+            if envs := protocol.covered(span, number, is_half=True):
+                lane = _Lane(
+                    number=number,
+                    envs=envs,
+                    cells=protocol.as_slice(envs),
+                    rows=self._board.rows_of(np.array(envs)),
+                    worker_size=len(span),
+                    no_tasks=bytes(len(envs)),
+                    usual_order=Order(steps=len(envs) / len(span), is_half=True),
+                )
+                lanes.append(lane)
+        return lanes
+
+    def _make_half(self, parity: int) -> RowIndex:
+        envs = slice(parity, self._count, LANES)
+        return envs if self._has_single_rows else self._board.rows_of(row_numbers(envs))
+
+    def _forget_tasks(self) -> None:
+        self._caller_bytes[:] = self._all_rows_back
+        self._queued[:] = SKIP
+        self._has_queued = False
+        self._payloads: Payloads = {}
+        self._rows_sent: dict[int, np.ndarray] = {}  # By lane, for the orders of `send`.
+        self._arrivals: deque[_Arrival] = deque()
+        self._arrived = 0  # Rows.
+        self._is_whole = False  # Every worker has an order of `send_all`, and no reply has been taken.
+
+    def envs_of(self, rows: RowIndex) -> RowIndex:
+        """The envs that own `rows`, in their order. An env's rows must lie together."""
+        if self._has_single_rows:
+            return rows
+        owners = self.env_of_row[rows]
+        return owners[np.diff(owners, prepend=-1) != 0]
+
+    def slots_of(self, rows: RowIndex) -> np.ndarray:
+        return self._board.slots[rows if self._has_single_rows else self.env_of_row[rows]]
+
+    def latest(self, column: str, rows: RowIndex) -> np.ndarray:
+        """A column of the last results of rows that are with the caller."""
+        if self._next_slots is None:
+            return self._board.columns[column][self._slot, rows]
+        return self._board.columns[column][self.slots_of(rows), row_numbers(rows)]
+
+    @property
+    def rows_away(self) -> int:
+        return self._caller_bytes.count(0)
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether all envs have their last results in one slot."""
+        return self._next_slots is None or len(set(self._slot_cells)) == 1
+
+    def put_actions(self, actions: Any, rows: RowIndex, count: int) -> Payloads:
+        """Put the actions of `count` rows on the board, and return those that do not fit there."""
+        sent = self._board.put_actions(actions, rows, count)
+        if not sent:
+            return {}
+        return self._board.divide_sent(sent, row_numbers(self.envs_of(rows)).tolist())
+
+    def send_all(
+        self,
+        tasks: np.ndarray | int,
+        payloads: Payloads,
+        activity: str | None = None,
+        renews_all: bool = False,
+        orders: dict[int, Order] | None = None,
+    ) -> None:
+        """Give every env a task. All must be with the caller, and aligned unless this `renews_all`.
+
+        Args:
+            activity: What the supervisor says is pending, until the results are received.
+            renews_all: Every task is a reset or a restore.
+            orders: By lane, in place of the orders to do the tasks.
+        """
+        supervisor = self._supervisor
+        supervisor.is_in_doubt = True
+        if self._next_slots is not None:
+            self._slot, self._next_slots = self._slot_cells[0], None
+        last = self._slot
+        self._slot = self._lender.slot_after(last) if self._lender.lends else last ^ 1
+        self._board.cells[:] = self._step_cells[last][self._slot]
+        self._caller_bytes[:] = self._all_rows_away
+        self._is_whole = True
+        self.sends += 1
+        if tasks is not STEP or payloads:
+            self._board.tasks[:] = tasks
+            orders = orders or self._orders_for_all(payloads)
+        supervisor.submit(orders or self._whole_orders, activity, renews_all)
+
+    def _orders_for_all(self, payloads: Payloads) -> dict[int, Order]:
+        steps = 1 if self._task_cells.tobytes().translate(None, _OTHER_TASKS) else 0
+        orders = {}
+        for worker, span in enumerate(self._supervisor.spans):
+            own = {env: payloads[env] for env in span if env in payloads} if payloads else {}
+            orders[LANES * worker] = _order(own, steps, is_half=False)
+        return orders
+
+    def wait_for_all(self, timeout: float | None = None) -> dict[int, Any] | None:
+        """After `send_all`, return the replies by lane, or None if `timeout` seconds pass first."""
+        replies = self._supervisor.wait(True, timeout)
+        if replies is not None:
+            self._caller_bytes[:] = self._all_rows_back
+            self._is_whole = False
+        return replies
+
+    def receive_all(self, timeout: float | None = None, copies: bool = False) -> Batch | None:
+        """After `send_all`, return the batch, or None if `timeout` seconds pass first.
+
+        With `copies` the observations are neither lent nor views.
+        """
+        replies = self.wait_for_all(timeout)
+        if replies is None:
+            return None
+        leaves = self._lender.leaves(self._slot) if self._lender.is_needed and not copies else None
+        if not any(replies.values()):
+            return self._reader.read(self._slot, self._all_rows, (), (), leaves)
+        messages = [message for _, message in sorted(replies.items()) if message]
+        return self._reader.read_replies(self._slot, self._all_rows, messages, leaves)
+
+    def send(self, envs: RowIndex, tasks: np.ndarray | int, payloads: Payloads) -> None:
+        """Give tasks to envs that are with the caller. Each goes out as soon as its lane is free."""
+        self._supervisor.is_in_doubt = True
+        if self._next_slots is None:
+            first = self._lender.slot_after(self._slot)
+            second = self._lender.slot_after(first)
+            self._next_slots = bytes(second if slot == first else first for slot in range(256))
+        self.with_caller[envs if self._has_single_rows else self._board.rows_of(row_numbers(envs))] = False
+        self._queued[envs] = tasks
+        self._has_queued = True
+        self._payloads.update(payloads)
+        self.sends += 1
+        self._send_queued()
+        if self._has_queued:
+            self._collect(0)  # A lane that has finished can take its new tasks now.
+
+    def _send_queued(self) -> None:
+        orders = {}
+        is_left = False
+        for lane in self._lanes:
+            tasks = self._queued_bytes[lane.cells]
+            if tasks == lane.no_tasks:
+                continue
+            if lane.number in self._rows_sent:
+                is_left = True
+            else:
+                orders[lane.number] = self._prepare(lane, tasks)
+        self._has_queued = is_left
+        if orders:
+            self._supervisor.submit(orders)
+
+    def _prepare(self, lane: _Lane, tasks: bytearray) -> Order:
+        """Move a lane's tasks from the queue to the board, and return the order to do them."""
+        assert self._next_slots is not None
+        last_slots = self._slot_cells[lane.cells].tobytes()
+        slots, rows = last_slots.translate(self._next_slots), lane.rows
+        if SKIP in tasks:
+            slots = bytes([new if task else old for task, new, old in zip(tasks, slots, last_slots)])
+            rows = rows[self._queued[self.env_of_row[rows]] != SKIP]
+        self._task_cells[lane.cells] = tasks
+        self._slot_cells[lane.cells] = slots
+        self._previous_cells[lane.cells] = last_slots
+        self._queued_bytes[lane.cells] = lane.no_tasks
+        self._rows_sent[lane.number] = rows
+        stepping = len(tasks.translate(None, _OTHER_TASKS))
+        if stepping == len(tasks) and not self._payloads:
+            return lane.usual_order
+        own = {env: self._payloads.pop(env) for env in lane.envs if env in self._payloads}
+        return _order(own, stepping / lane.worker_size, is_half=True)
+
+    def _collect(self, timeout: float | None) -> bool:
+        """Queue the replies that are there, after waiting up to `timeout` for one. Returns if any was."""
+        board, supervisor = self._board, self._supervisor
+        replies = supervisor.wait(False, timeout) or {}
+        lanes = list(replies)
+        if len(lanes) > 1:
+            # One lane of each worker comes first. A batch with both would leave that worker idle.
+            lanes.sort(key=lambda lane: lane % LANES and lane - 1 in replies)
+        for lane in lanes:
+            rows = self._rows_sent.pop(lane, None)
+            if rows is None:
+                rows = row_numbers(board.rows(supervisor.spans[lane // LANES]))
+            arrival = _Arrival(lane, rows)
+            if message := replies[lane]:
+                # A copy, since the lane may get another order before these rows are handed out.
+                arrival.pieces, records = board.open_reply(bytes(message))
+                arrival.blocks = read_blocks(records)
+            self._arrivals.append(arrival)
+            self._arrived += len(rows)
+            self._is_whole = False
+        if self._has_queued:
+            self._send_queued()
+        return bool(replies)
+
+    def receive(self, count: int, timeout: float | None = None) -> Batch | None:
+        """Return the first `count` rows that are ready, or None if `timeout` seconds pass first."""
+        if self._is_whole and count == self._board.size:
+            return self.receive_all(timeout, copies=True)
+        self._supervisor.is_in_doubt = True
+        clock = None if timeout is None else RunningClock(longest=timeout)
+        if self._arrived >= count and self._has_queued:
+            self._collect(0)
+        while self._arrived < count:
+            left = None if clock is None or timeout is None else max(0.0, timeout - clock())
+            if not self._collect(left):
+                return None
+        rows, pieces, blocks = self._take(self._arrivals, count)
+        return self._reader.read(self.slots_of(rows), rows, pieces, blocks)
+
+    def receive_half(self, parity: int) -> Batch:
+        """Return the rows of `halves[parity]` in their order, after a `send` to all of them."""
+        self._supervisor.is_in_doubt = True
+        while any(lane % LANES == parity for lane in self._rows_sent):
+            self._collect(None)
+        own = sorted((each for each in self._arrivals if each.lane % LANES == parity), key=_lane_of)
+        self._arrivals = deque(each for each in self._arrivals if each.lane % LANES != parity)
+        _, pieces, blocks = self._take(deque(own), sum(len(each.rows) for each in own))
+        rows = self.halves[parity]
+        slots = self._slot_cells[parity] if isinstance(rows, slice) else self.slots_of(rows)
+        return self._reader.read(slots, rows, pieces, blocks)
+
+    def _take(self, arrivals: deque[_Arrival], count: int) -> tuple[np.ndarray, list[Any], list[Block]]:
+        """Hand the first `count` rows to the caller. Also returns their ragged leaves and infos."""
+        parts, pieces, blocks = [], [], list[Block]()
+        done = 0
+        while done < count:
+            arrival = arrivals[0]
+            chosen = arrival.rows[arrival.taken : arrival.taken + count - done]
+            parts.append(chosen)
+            if arrival.pieces:
+                positions = list(range(arrival.taken, arrival.taken + len(chosen)))
+                codecs = self._board.codecs
+                pieces.append(
+                    [codec.select(piece, positions) for codec, piece in zip(codecs, arrival.pieces)]
+                )
+            if arrival.blocks:
+                places = np.full(self._board.size, -1)
+                places[chosen] = np.arange(done, done + len(chosen))
+                moved = [block.renumber(places) for block in arrival.blocks]
+                blocks += [block for block in moved if len(block.envs)]
+            done += len(chosen)
+            arrival.taken += len(chosen)
+            if arrival.taken == len(arrival.rows):
+                arrivals.popleft()
+        rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        self._arrived -= count
+        self.with_caller[rows] = True
+        return rows, pieces, blocks
+
+    def finish_tasks(self) -> None:
+        """Wait until every worker is at rest. The results are kept for `receive`."""
+        self._supervisor.is_in_doubt = True
+        while not self._supervisor.is_idle:
+            self._collect(None)
+
+    def drop_tasks(self, timeout: float | None = None) -> bool:
+        """Wait until every worker is at rest, and throw the results away. Returns False on a timeout."""
+        if not self._supervisor.drain(timeout):
+            return False
+        self._forget_tasks()
+        return True
+
+
+def _lane_of(arrival: _Arrival) -> int:
+    return arrival.lane
+
+
+def _order(payloads: Payloads, steps: float, is_half: bool) -> Order:
+    if payloads or not steps:
+        order = protocol.request("advance", payloads, bool(steps), observes=True, steps=steps)
+        return order._replace(is_half=is_half)
+    return Order(steps=steps, is_half=is_half)
