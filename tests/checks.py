@@ -1,6 +1,7 @@
 """Comparisons that several test modules share."""
 
 import contextlib
+import dataclasses
 import os
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import psutil
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+import vecrt
 from vecrt.system import native
 from vecrt.system.descriptors import Descriptor
 
@@ -36,6 +38,17 @@ def assert_same(actual, expected, path="result"):
         np.testing.assert_array_equal(actual, expected, path, strict=True)
     else:
         assert actual == expected, path
+
+
+def assert_same_rollouts(actual, expected):
+    for field in dataclasses.fields(expected):
+        assert_same(*[listed(getattr(each, field.name)) for each in (actual, expected)], field.name)
+
+
+def listed(value):
+    if isinstance(value, dict | tuple):
+        return {key: listed(value[key]) for key in (value if isinstance(value, dict) else range(len(value)))}
+    return list(value) if isinstance(value, vecrt.GraphBatch) else value
 
 
 def assert_matches_sync(envs, env_fns, steps=20, act=None):
@@ -147,6 +160,7 @@ needs_fork = pytest.mark.skipif("fork" not in native.START_METHODS, reason="Wind
 needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no POSIX signals")
 needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")
 slow = pytest.mark.slow
+modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 
 
 def tiers(names, *quick):

@@ -1,5 +1,8 @@
+import functools
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,18 @@ settings.load_profile("quick")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 # A shell starts background jobs with SIGINT ignored, which the scripts that get a Ctrl-C would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@functools.cache
+def has_gpu():
+    """In another process: asking starts CUDA's driver, which the workers of later tests would inherit."""
+    check = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(autouse=True)

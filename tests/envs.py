@@ -31,6 +31,11 @@ class Sampler(gymnasium.Env):
         return self.observation_space.sample(), draw, draw < 0.2, 0.15 < draw < 0.3, info
 
 
+def small_sampler():
+    """The env of a stored run. Its rewards do not depend on the actions."""
+    return Sampler(box(2))
+
+
 class Scripted(gymnasium.Env):
     """Returns the given observations in turn, from the first at each reset."""
 
@@ -129,6 +134,21 @@ def hang_holding_the_gil():
     library = ctypes.PyDLL(None)
     library.pthread_mutex_lock(mutex)
     library.pthread_mutex_lock(mutex)
+
+
+class Mortal(gymnasium.Wrapper):
+    """The first env to reach its step `at` fails, once for all that share `marker`."""
+
+    def __init__(self, env, marker, at, kind="kill"):
+        super().__init__(env)
+        self.marker, self.left, self.kind = marker, at, kind
+
+    def step(self, action):
+        self.left -= 1
+        if not self.left and not self.marker.exists():
+            self.marker.touch()
+            fail(self.kind)
+        return self.env.step(action)
 
 
 def counters(n, **kwargs):

@@ -15,10 +15,11 @@ from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import vecrt
+from tests.acting import check_against_a_plain_loop
 from tests.agents import Visitors
-from tests.checks import assert_all_end, assert_matches_sync, assert_same, interrupted, slow
+from tests.checks import assert_all_end, assert_matches_sync, assert_same, interrupted, slow, tiers
 from tests.conformance import Conformance
-from tests.envs import SPACES, Counter, Sampler, counters, fault
+from tests.envs import FAULTS, SPACES, Counter, Sampler, counters, fault
 from vecrt.cluster import RayPool, RayVectorEnv, bundles, local_cluster
 
 
@@ -74,6 +75,30 @@ def test_steps_take_no_ray_call_and_keep_to_the_ports_given(monkeypatch):
         with pytest.warns(UserWarning, match="through Ray calls.*none of the ports") as caught:
             assert_matches_sync(RayVectorEnv(counters(2), 2, ports=[taken]), counters(2), 3, lambda _: [0, 0])
     assert sum("Ray calls" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize("seed", tiers([1, 3, 5, 6], 3))
+@pytest.mark.parametrize("way", ["mixed", "pool"])
+def test_a_stateful_policy_equals_a_plain_loop(way, seed, tmp_path):
+    """With a `step_timeout` the envs are in a process under the actor, and a kill leaves the actor alone."""
+    apart = {"step_timeout": 60} if seed > 1 else {}
+
+    def make_envs(factories, actors, **settings):
+        return RayVectorEnv(factories, min(actors, 2), **settings, **apart)
+
+    def make_pool(factories, actors, **settings):
+        return RayPool(factories, num_actors=min(actors, 2), **settings, **apart)
+
+    check_against_a_plain_loop(way, seed, tmp_path, make_envs, make_pool)
+
+
+def test_failed_episodes_come_back_from_a_pool_with_tensors():
+    def policy(observations):
+        return (observations[:, 0] == 1) * FAULTS.index("raise")
+
+    with RayPool(counters(2, length=3), batch_size=1, num_actors=2, device="cpu") as pool:
+        first, second = vecrt.run_episodes(pool, policy, [(0, None), (1, None)], on_error="record")
+    assert (first.length, first.error) == (3, None) and isinstance(second.error, ZeroDivisionError)
 
 
 def test_agents_snapshots_rollouts_and_workers_variables():

@@ -1,30 +1,23 @@
-"""Reset options, masks, snapshots, lists of episodes, rollouts and the workers' surroundings."""
+"""Reset options, masks, snapshots and the workers' surroundings."""
 
-import dataclasses
 import functools
 import os
 import pickle
-import random
 from typing import Annotated
 
 import gymnasium
 import numpy as np
 import pygame
 import pytest
-import torch
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import EzPickle
-from gymnasium.vector import AutoresetMode
 
 import vecrt
 from benchmarks.workloads import pong
 from tests.agents import Visitors
 from tests.checks import assert_same, needs_linux, tiers
-from tests.envs import SPACES, Counter, Sampler, box, counters, fail
-from vecrt.learning import Collector
-
-modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
+from tests.envs import SPACES, Counter, Sampler, counters
 
 
 class Levelled(Counter):
@@ -174,31 +167,6 @@ def test_a_pools_statistics_leave_out_a_restored_episode(taken):
     assert [(each["r"][0], each["l"][0]) for each in found] == [(4, 4)]
 
 
-@pytest.mark.parametrize(
-    ("make", "draw"),
-    [
-        (np.random.default_rng, lambda rng: rng.random()),
-        (np.random.RandomState, lambda rng: rng.rand()),
-        (random.Random, lambda rng: rng.random()),
-        (lambda seed: torch.Generator().manual_seed(seed), lambda rng: float(torch.rand((), generator=rng))),
-    ],
-    ids=["Generator", "RandomState", "Random", "torch"],
-)
-def test_a_policy_draws_other_numbers_in_each_worker_and_call_and_may_edit_its_input(make, draw):
-    def actions(envs, rng):
-        def policy(observations):
-            observations *= 0
-            return np.float32([[draw(rng)]])
-
-        rollouts = [envs.rollout(policy, 2) for _ in range(2)]
-        assert all(each.observations.all() for each in rollouts)
-        return np.ravel([each.actions for each in rollouts]).tolist()
-
-    with vecrt.AsyncVectorEnv([lambda: Sampler(box(1), box(1))] * 2, num_workers=2) as envs:
-        envs.reset(seed=0)
-        assert len(set(first := actions(envs, make(0)))) == 8 and first == actions(envs, make(0))
-
-
 def test_what_cannot_be_saved_or_restored_is_refused_and_changes_nothing():
     class Holder(Counter):
         def __init__(self):
@@ -219,113 +187,6 @@ def test_what_cannot_be_saved_or_restored_is_refused_and_changes_nothing():
         with pytest.raises(TypeError, match="from `snapshot`"):
             envs.restore([None], 2)
         assert envs.restore([state], 2)[:, 2].tolist() == [1, 1, 0]
-
-
-class Mortal(gymnasium.Wrapper):
-    """The first env to reach its step `at` fails, once for all that share `marker`."""
-
-    def __init__(self, env, marker, at, kind="kill"):
-        super().__init__(env)
-        self.marker, self.left, self.kind = marker, at, kind
-
-    def step(self, action):
-        self.left -= 1
-        if not self.left and not self.marker.exists():
-            self.marker.touch()
-            fail(self.kind)
-        return self.env.step(action)
-
-
-def lean(observations):
-    return (observations[:, 2] > 0).astype(int)
-
-
-@modes
-@pytest.mark.parametrize(("count", "workers"), [(1, 1), (4, 2), (12, 3)])
-def test_run_episodes_equals_a_loop_over_one_env(mode, count, workers, tmp_path):
-    make = functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=40)
-    episodes = [(seed, {"low": -0.02 * seed, "high": 0.1}) for seed in range(9)]
-    expected, env = [], make()
-    for seed, options in episodes:
-        result, total = env.reset(seed=seed, options=options), 0
-        while len(result) == 2 or not any(result[2:4]):
-            result = env.step(lean(result[0][None])[0])
-            total += result[1]
-        expected.append((total, total, result[2], result[4]))
-    fns = [lambda: Mortal(make(), tmp_path / "died", 9)] + [make] * (count - 1)
-    with vecrt.AsyncVectorEnv(fns, autoreset_mode=mode, num_workers=workers, max_restarts=1) as envs:
-        assert vecrt.run_episodes(envs, lean, episodes) == expected and (tmp_path / "died").exists()
-        with pytest.raises(TypeError, match=r"episodes\[0\]` must be \(seed, options\)"):
-            vecrt.run_episodes(envs, lean, [1])
-
-
-@modes
-def test_run_episodes_with_agents(mode):
-    with vecrt.AsyncVectorEnv([Visitors] * 2, autoreset_mode=mode) as envs:
-        results = vecrt.run_episodes(envs, lambda _: np.zeros(6, int), [(0, None)] * 3)
-    assert [(each.total_reward.tolist(), each.length, each.terminated) for each in results] == [
-        ([6, 4, 5], 6, False)
-    ] * 3
-
-
-def by_image(observations):
-    return observations["image"][:, 0, 0, 0] % 3
-
-
-def assert_same_rollouts(actual, expected):
-    for field in dataclasses.fields(expected):
-        assert_same(*[listed(getattr(each, field.name)) for each in (actual, expected)], field.name)
-
-
-def listed(value):
-    if isinstance(value, dict | tuple):
-        return {key: listed(value[key]) for key in (value if isinstance(value, dict) else range(len(value)))}
-    return list(value) if isinstance(value, vecrt.GraphBatch) else value
-
-
-@modes
-@pytest.mark.parametrize("kind", ["kill", "raise"])
-def test_a_rollout_equals_lockstep_with_a_loss_midway(mode, kind, tmp_path):
-    make, found = functools.partial(Sampler, SPACES["nested"]), []
-    for marker in (tmp_path / "rolled", tmp_path / "stepped"):
-        fns = [make] * 4 + [lambda marker=marker: Mortal(make(), marker, 14, kind)]
-        with vecrt.AsyncVectorEnv(fns, autoreset_mode=mode, num_workers=2, max_restarts=1) as envs:
-            collector = Collector(envs, seed=0)
-            lockstep = functools.partial(collector.collect, lambda observations, _: by_image(observations))
-            roll = functools.partial(envs.rollout, by_image) if marker.name == "rolled" else lockstep
-            found.append([roll(9) for _ in range(3)])
-            assert envs.stats()[1].restarts == 1
-    for pair in zip(*found):
-        assert_same_rollouts(*pair)
-
-
-@modes
-def test_a_rollout_leaves_out_absent_agents(mode):
-    with vecrt.AsyncVectorEnv([Visitors] * 2, autoreset_mode=mode) as envs:
-        expected = Collector(envs, seed=0).collect(lambda batch, _: np.zeros(6, int), 9)
-        envs.reset(seed=0)
-        rollout = envs.rollout(lambda batch: np.zeros(len(batch["where"]), int), 9)
-    assert [np.flatnonzero(column).tolist() for column in rollout.valid[:6].T[:3]] == [
-        [*range(6)],
-        [0, 3, 4],
-        [2, 3, 4, 5],
-    ]
-    assert_same_rollouts(rollout, expected)
-
-
-def test_steps_and_rollouts_mix_and_a_policys_error_is_raised():
-    space = spaces.Dict(a=box(1), b=spaces.Text(2))
-    with vecrt.AsyncVectorEnv([lambda: Sampler(box(1), space)] * 2) as envs:
-        envs.reset()
-        rollout = envs.rollout(lambda batch: {"a": batch, "b": ["hi"] * len(batch)}, 2)
-        assert rollout.actions["a"].shape == (2, 2, 1) and rollout.actions["b"].tolist() == [["hi", "hi"]] * 2
-    with vecrt.AsyncVectorEnv(counters(1, length=3), autoreset_mode="SameStep") as envs:
-        envs.reset()
-        envs.step([0])
-        assert envs.rollout(lambda batch: [0], 6).episode_lengths.tolist() == [3]
-        assert envs.step([0])[0].tolist() == [[0, 2, 2]]
-        with pytest.raises(ZeroDivisionError, match="in the policy"):
-            envs.rollout(lambda batch: 1 / 0, 1)
 
 
 def test_each_worker_and_its_replacement_get_their_variables_and_init(context):

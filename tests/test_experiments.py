@@ -5,6 +5,7 @@ import errno
 import functools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -147,6 +148,18 @@ def test_agents_share_one_policy(tmp_path):
         int(rows_of(tmp_path)[0]["steps"]) < 2 * 3 * 16 * 13 / 18
     )  # 13 of an episode's 18 rows are present.
     assert learning.evaluate(tmp_path, 2, env=Visitors)["lengths"] == [6, 6]
+
+
+def test_an_exact_resume_goes_on_from_a_run_of_vecrt_0_2(tmp_path):
+    """That run was paused after 108 of its 288 steps, in mid-episode."""
+    old = shutil.copytree(ROOT / "tests/runs/exact-v2-dqn", tmp_path / "old")
+    settings = {"algo": "dqn", "steps": 288, "num_envs": 3, "hyperparameters": REPLAY, **INLINE}
+    learning.train("tests.envs:small_sampler", old, exact_resume=True, **settings)
+    learning.train("tests.envs:small_sampler", tmp_path / "new", **settings)
+    resumed, whole = (RunFolder(run).read_checkpoint()["metrics"] for run in (old, tmp_path / "new"))
+    for name in ("steps", "episodes", "mean_return", "mean_length"):
+        assert_same(resumed[name], whole[name], name)
+    np.testing.assert_allclose(resumed["train/loss"], whole["train/loss"], rtol=1e-3)  # By the replay buffer.
 
 
 EXACT = {

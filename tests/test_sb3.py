@@ -10,6 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv as Theirs
 
+import vecrt
 from tests.agents import Visitors
 from tests.checks import assert_same
 from tests.envs import Sampler, box, counters
@@ -79,3 +80,29 @@ def test_agents_are_rows():
     assert [info["alive"] for info in infos] == [True, False, False] * 2
     PPO("MultiInputPolicy", envs, n_steps=8, batch_size=48, device="cpu").learn(48)
     envs.close()
+
+
+def test_agents_come_with_episode_figures_that_leave_out_their_absence():
+    envs = SubprocVecEnv([lambda: Visitors(with_graph=False)])
+    envs.reset()
+    infos = [info for _ in range(6) for info in envs.step(np.zeros(3, int))[3] if "episode" in info]
+    assert [(info["episode"]["r"], info["episode"]["l"]) for info in infos] == [
+        (1, 1),
+        (3, 2),
+        (6, 6),
+        (5, 4),
+    ]
+    assert envs.env_is_wrapped(Monitor) == [True] * 3
+    envs.close()
+
+
+def test_a_models_predict_is_a_policy_for_the_workers():
+    model = PPO("MlpPolicy", "CartPole-v1", device="cpu")
+    with vecrt.make_vec("CartPole-v1", 4) as envs:
+        envs.reset(seed=0)
+        policy = model.policy
+        rollout = envs.rollout(lambda observations: policy.predict(observations, deterministic=True)[0], 5)
+    assert (
+        rollout.actions.ravel().tolist()
+        == model.predict(rollout.observations[:20], deterministic=True)[0].tolist()
+    )

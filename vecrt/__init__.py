@@ -7,6 +7,8 @@ Every other module is private.
 import importlib
 from types import ModuleType
 
+from vecrt.acting.episode import Episode
+from vecrt.acting.policy import Context, Decision, Policy
 from vecrt.batching.adapter import WriteAdapter
 from vecrt.batching.concatenation import concatenate, create_empty_array
 from vecrt.batching.graphs import GraphBatch
@@ -15,20 +17,23 @@ from vecrt.sensing.in_place import InPlaceEnv
 from vecrt.sensing.observable import Observable, Quaternion, Vector2, Vector3, Vector4
 from vecrt.sensing.sensor_env import SensorEnv
 from vecrt.sensing.sensors import ImageSensor, Sensor, StackingSensor, VectorSensor
-from vecrt.vector.episodes import Episode, run_episodes
+from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.pool import Pool
 from vecrt.vector.registry import make_vec
 from vecrt.worker.errors import WorkerError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncVectorEnv",
+    "Context",
+    "Decision",
     "Episode",
     "GraphBatch",
     "ImageSensor",
     "InPlaceEnv",
     "Observable",
+    "Policy",
     "Pool",
     "Quaternion",
     "Rollout",

@@ -8,12 +8,15 @@ from typing import Any, cast
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
+from vecrt.acting.counting import EpisodeCounter
 from vecrt.adapters import inspection
 from vecrt.batching.batch import Batch, StepResult
 from vecrt.vector.arguments import check_factories
 from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.statistics import EpisodeStatistics
 from vecrt.worker.factories import Factory
 
 __all__ = ["SubprocVecEnv"]
@@ -22,6 +25,7 @@ __all__ = ["SubprocVecEnv"]
 class _Envs(AsyncVectorEnv):
     _lists_infos = _any_bounds = True
     reset_infos: dict[int, dict[str, Any]]
+    statistics: EpisodeStatistics | None = None
 
     def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
         return {"seed": seed, "options": options} if options else {"seed": seed}
@@ -33,6 +37,8 @@ class _Envs(AsyncVectorEnv):
             after_reset = self.reset_infos[row] = batch.infos[row]
             final_info = after_reset.pop("final_info", {})
             batch.infos[row] = {**final_info, "terminal_observation": after_reset.pop("final_obs")}
+        if self.statistics:
+            self.statistics.add(batch)
         return super()._result(batch)
 
 
@@ -40,6 +46,8 @@ class SubprocVecEnv(VecEnv):
     """Takes the place of Stable-Baselines3's class. Further keywords go to `vecrt.AsyncVectorEnv`."""
 
     def __init__(self, env_fns: Iterable[Factory], start_method: str | None = None, **options: Any) -> None:
+        if options.get("device") is not None:
+            raise ValueError("Stable-Baselines3 takes NumPy batches: give `device` to its model instead")
         self._envs = envs = _Envs(
             [functools.partial(inspection.make, factory) for factory in check_factories(env_fns)],
             context=start_method,
@@ -47,6 +55,10 @@ class SubprocVecEnv(VecEnv):
             **{"observation_mode": "different", **options},
         )
         self._width = envs.num_envs // len(envs.env_fns)  # An env's rows.
+        if envs._plan.kind == "rows":
+            # A `Monitor` cannot wrap such an env, and a `VecMonitor` counts the steps of absent agents too.
+            counter = EpisodeCounter(envs.num_envs, has_agents=True)
+            envs.statistics = EpisodeStatistics(counter, envs._flags, envs.num_envs)
         self.waiting = False
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {**envs.metadata, **self.metadata}
@@ -124,6 +136,8 @@ class SubprocVecEnv(VecEnv):
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
+        if wrapper_class is Monitor and self._envs.statistics:
+            return [True] * len(self._chosen(indices))
         return list(
             self._envs.apply(functools.partial(inspection.is_wrapped, wrapper_class), self._chosen(indices))
         )

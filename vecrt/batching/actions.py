@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecrt.batching.arrays import is_tensor, to_numpy
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf, children
 
@@ -17,9 +18,9 @@ def checked_leaves(layout: Layout, actions: Any, n: int) -> list[Any]:
         if type(part) is np.ndarray and part.dtype.kind != "V":
             pass
         elif isinstance(leaf, ArrayLeaf) and hasattr(part, "__array__"):
-            part = _as_array(part)
+            part = to_numpy(part)
         elif isinstance(leaf, ArrayLeaf) and isinstance(part, list | tuple):
-            part = [_as_array(each)[()] if hasattr(each, "detach") else each for each in part]
+            part = [to_numpy(each)[()] if is_tensor(each) else each for each in part]
         try:
             if not isinstance(part, np.ndarray | list | tuple):
                 part = list(part)
@@ -32,14 +33,6 @@ def checked_leaves(layout: Layout, actions: Any, n: int) -> list[Any]:
             raise ValueError(f"{leaf.name}: expected {n} actions, one for each env, got {count}")
         parts.append(part)
     return parts
-
-
-def _as_array(value: Any) -> np.ndarray:
-    """A tensor of any framework and device. NumPy has no bfloat16, which float32 holds exactly."""
-    is_short = "bfloat16" in str(getattr(value, "dtype", ""))
-    if hasattr(value, "detach"):
-        value = (value.float() if is_short else value).detach().cpu()
-    return np.asarray(value, np.float32 if is_short else None)
 
 
 def unbatch(space: spaces.Space[Any], batch: Any, n: int) -> Sequence[Any]:

@@ -20,6 +20,7 @@ class Batch:
         infos: The envs' own, with nothing of vecrt's in them.
         agent_flags: For multi-agent envs: who is alive, and with agents="dict" each one's terminated and
             truncated.
+        reset_infos: Those of a reset that followed the step as a call of its own.
     """
 
     rows: RowIndex
@@ -30,6 +31,7 @@ class Batch:
     events: np.ndarray
     infos: Any
     agent_flags: Sequence[np.ndarray] = ()
+    reset_infos: Any = None
 
 
 def row_numbers(rows: RowIndex) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import utils
 
+from vecrt.batching.arrays import is_tensor
 from vecrt.batching.graphs import GraphBatch
 from vecrt.batching.layout import Layout
 from vecrt.batching.ragged import codec_for
@@ -63,22 +64,23 @@ def stack(layout: Layout, items: Sequence[Any], out: Any = None, packed: bool = 
 
 def take(layout: Layout, batch: Any, index: np.ndarray) -> Any:
     """Return the rows `index` of a batch, as a new batch."""
-    return layout.build(
-        [
-            part[index] if isinstance(part, np.ndarray | GraphBatch) else tuple([part[i] for i in index])
-            for part in layout.split(batch)
-        ]
-    )
+    return layout.build([take_leaf(part, index) for part in layout.split(batch)])
+
+
+def take_leaf(part: Any, index: np.ndarray) -> Any:
+    if isinstance(part, np.ndarray | GraphBatch) or is_tensor(part):
+        return part[index]
+    return tuple([part[row] for row in index])
 
 
 def join(layout: Layout, batches: Sequence[Any]) -> Any:
     """Return the rows of several batches as one."""
-    joined: list[Any] = []
-    for parts in zip(*map(layout.split, batches)):
-        if isinstance(parts[0], np.ndarray):
-            joined.append(np.concatenate(parts))
-        elif isinstance(parts[0], GraphBatch):
-            joined.append(GraphBatch.concatenate(parts))
-        else:
-            joined.append(tuple(chain.from_iterable(parts)))
-    return layout.build(joined)
+    return layout.build([join_leaf(parts) for parts in zip(*map(layout.split, batches))])
+
+
+def join_leaf(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(parts[0], GraphBatch):
+        return GraphBatch.concatenate(parts)
+    return tuple(chain.from_iterable(parts))

@@ -28,6 +28,11 @@ def starts(events: np.ndarray) -> np.ndarray:
     return events & LASTING == FRESH
 
 
+def active(events: np.ndarray) -> np.ndarray:
+    """For each row, whether its next action will be used."""
+    return events & IDLE == 0
+
+
 def any_restarted(events: np.ndarray) -> bool:
     # RESTARTED is the one bit that ASCII lacks. This is ten times as fast as NumPy's way, in every step.
     return not events.tobytes().isascii()

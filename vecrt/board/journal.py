@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 
 class Contents(NamedTuple):
     notes: list[Any]
-    arrays: dict[Hashable, np.ndarray]  # Views of the journal.
+    arrays: dict[Any, np.ndarray]  # Views of the journal.
 
 
 class _Array(NamedTuple):

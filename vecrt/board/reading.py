@@ -22,7 +22,6 @@ class Reader:
         self._lists_infos = lists_infos
         self._results = [board.columns[name] for name in (*_COLUMNS, *board.extra_columns)]
         self._results_and_leaves = self._results + board.leaves
-        self._is_scalarized = False
 
     def read(
         self,
@@ -85,8 +84,9 @@ class Reader:
             batch.agent_flags = extras
             return
         # A wrapper may turn the vector into one number, and leave the env's `reward_space` in sight.
-        self._is_scalarized |= bool(extras[0].any())
-        if self._is_scalarized:
+        if extras[0].any():
+            self._board.is_scalarized[0] = True
+        if self._board.is_scalarized[0]:
             batch.rewards = batch.rewards.reshape(len(batch.rewards), -1)[:, 0].copy()
         elif np.dtype(space.dtype).kind == "f":
             batch.rewards = batch.rewards.astype(space.dtype)

@@ -15,7 +15,7 @@ import typer
 
 from vecrt import cluster, learning
 from vecrt.cli.common import ENV_HELP, AsJson, EnvKwargs, NumWorkers, command, parse_pairs
-from vecrt.learning.extras import needed
+from vecrt.system.extras import needed
 
 _RAY = "On Ray"
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from vecrt.learning.extras import needed
+from vecrt.system.extras import needed
 
 if TYPE_CHECKING:
     from vecrt.cluster.envs import RayPool, RayVectorEnv

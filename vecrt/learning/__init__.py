@@ -24,7 +24,6 @@ from vecrt.learning.architecture import (
     SpacesDefinition,
 )
 from vecrt.learning.contract import check_architecture
-from vecrt.learning.extras import needed
 from vecrt.learning.parameters import (
     AgentParameters,
     DQNParameters,
@@ -32,6 +31,7 @@ from vecrt.learning.parameters import (
     PPOParameters,
     SACParameters,
 )
+from vecrt.system.extras import needed
 
 if TYPE_CHECKING:
     from vecrt.learning.networks.architecture import TorchArchitecture

@@ -30,6 +30,7 @@ class Options:
     graphs: Literal["instances", "packed"] = "instances"
     agents: Literal["rows", "dict"] = "rows"
     copy: bool = True
+    device: str | None = None
     num_workers: int | None = None
     caller_steps: bool = False
     max_concurrency: int | None = None
@@ -52,6 +53,8 @@ class Options:
                 f"unexpected keyword argument {name!r}" + "".join(f"; did you mean {x!r}?" for x in close)
             )
         mode = AutoresetMode(keywords.pop("autoreset_mode", cls.autoreset_mode))
+        if type(keywords.get("device")).__name__ == "device":  # Of torch, which a Ray actor need not have.
+            keywords["device"] = str(keywords["device"])
         return cls(autoreset_mode=mode, **keywords)
 
     def __post_init__(self) -> None:
@@ -74,6 +77,10 @@ class Options:
                 raise ValueError(
                     f"`{name}` must be {' or '.join(map(repr, allowed))}, got {getattr(self, name)!r}"
                 )
+        if not isinstance(self.device, str | None):
+            raise TypeError(
+                f"`device` must be a name such as 'cuda', a torch.device or None, got {self.device!r}"
+            )
         timeout = self.step_timeout
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"`step_timeout` must be a positive number of seconds or None, got {timeout!r}")
@@ -107,6 +114,10 @@ class Options:
             if not name or "=" in name or "\0" in name + value:
                 raise ValueError(f"`worker_env` has {name!r}: {value!r:.80}, which no environment can hold")
         return dict(given)
+
+    @property
+    def uses_cuda(self) -> bool:
+        return self.device is not None and self.device.startswith("cuda")
 
     @property
     def steps_in_caller(self) -> bool:

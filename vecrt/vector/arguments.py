@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vecrt.batching import pickling
+from vecrt.batching import arrays, pickling
 from vecrt.board.board import Plan
 from vecrt.worker.factories import Factory
 
@@ -83,6 +83,8 @@ def pickled(name: str, value: Any, dumps: Callable[[Any], bytes] = pickling.dump
 def env_mask(name: str, mask: Any, plan: Plan, idle: Any) -> np.ndarray:
     """Turn a mask of rows into one of envs. It may leave out those rows of an env that are `idle`."""
     n, starts = plan.edges[-1], plan.edges[:-1]
+    if arrays.is_tensor(mask):
+        mask = arrays.to_numpy(mask)
     if not isinstance(mask, np.ndarray):
         raise TypeError(f"`{name}` must be a numpy array, got {type(mask)}")
     if mask.shape not in ((n,), (len(starts),)):

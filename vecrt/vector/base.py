@@ -12,9 +12,11 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from vecrt.batching import pickling, spaces
+from vecrt import tensors
+from vecrt.batching import arrays, pickling, spaces
 from vecrt.batching.batch import Batch, StepResult
 from vecrt.batching.flags import FlagWriter
+from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.packing import packed_space
 from vecrt.board.board import Board
 from vecrt.board.protocol import LANES, Order, request
@@ -29,6 +31,8 @@ from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.dispatcher import Dispatcher
 from vecrt.vector.lending import Lender
+from vecrt.vector.runner import PolicyRunner
+from vecrt.vector.sources import AllAtOnce, Source
 from vecrt.worker.factories import Factory
 from vecrt.worker.snapshots import Snapshot
 
@@ -55,7 +59,7 @@ def supervised(method: _Method) -> _Method:
 
 
 class Base:
-    """A subclass calls `_open`, and implements `_settle`. It may override `_backend` and `_batch_size`."""
+    """A subclass calls `_open`, and implements `_settle` and `_discard_pending`."""
 
     _any_bounds: ClassVar[bool] = False  # Whether the envs' action spaces may differ in their bounds.
     _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
@@ -65,6 +69,8 @@ class Base:
     single_action_space: Space[Any]
     observation_space: Space[Any]
     action_space: Space[Any]
+    render_mode: str | None
+    metadata: dict[str, Any]
 
     def _backend(self, factories: list[Factory], options: Options) -> Backend:
         return local_backend(factories, options)
@@ -76,6 +82,22 @@ class Base:
         """Bring every worker to rest, or raise if `call` cannot be made now."""
         raise NotImplementedError
 
+    def _discard_pending(self, call: str) -> None:
+        """The same before a reset of all envs, which has no use for results that are under way."""
+        raise NotImplementedError
+
+    def _source(self) -> Source:
+        """How a policy in the caller gets its batches."""
+        return AllAtOnce(self._supervisor, self._dispatcher, self._pulse)
+
+    def _after_acting(self) -> None:
+        """A policy has been run, and every env is with the caller."""
+
+    @property
+    def _drains_failed_calls(self) -> bool:
+        """Whether the workers must be free again after a call has failed in one, since steps may follow."""
+        return self._runner.is_running
+
     def _open(self, factories: list[Factory], options: Options, slots: int) -> None:
         self.closed = True
         try:
@@ -84,7 +106,9 @@ class Base:
             self._finalizer = multiprocessing.util.Finalize(self, self._supervisor.close, exitpriority=20)
             self._describe(options, *self._supervisor.start(slots, self._any_bounds))
         except BaseException as error:
-            getattr(self, "_finalizer", dict)()
+            vars(self).pop("_lender", None)
+            if hasattr(self, "_finalizer"):
+                self._finalizer()
             if isinstance(error, OSError) and error.errno in _LIMIT_ERRORS:
                 error.strerror = (
                     f"{error.strerror}. This process is limited to "
@@ -103,7 +127,12 @@ class Base:
         # A restart reads the last slot, so the caller must not be able to edit it.
         copies = options.copy or options.replaces
         self._lender = Lender(self._board, self._supervisor.backend.file, copies, may_lend=plan.slots > 2)
-        self._dispatcher = Dispatcher(self._supervisor, self._lender, self._lists_infos)
+        self._device = tensors.open_device(options.device)  # Only now: CUDA does not survive a fork.
+        self._pinned = self._device.pin(self._board) if self._device and options.uses_cuda else None
+        if self._pinned:
+            self._unpin = multiprocessing.util.Finalize(self, self._pinned.close, exitpriority=21)
+        self._dispatcher = Dispatcher(self._supervisor, self._lender, self._pinned, self._lists_infos)
+        self._runner = PolicyRunner(self._supervisor, self._dispatcher, self._device)
         self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
         self._flags = FlagWriter(plan.kind == "rows" and plan.autoreset_mode is AutoresetMode.SAME_STEP)
         self.num_envs, self.agents = plan.edges[-1], plan.agents
@@ -237,7 +266,12 @@ class Base:
         orders = self._orders(envs, make)
         self._settle(call)
         self._supervisor.submit(orders)
-        return self._results(envs, self._supervisor.wait() or {})
+        try:
+            return self._results(envs, self._supervisor.wait() or {})
+        except Exception:
+            if self._supervisor.is_sound and self._drains_failed_calls:
+                self._supervisor.drain()
+            raise
 
     def _orders(self, envs: list[int], make: Callable[[list[int]], Order]) -> dict[int, Order]:
         shares: dict[int, list[int]] = {}
@@ -257,7 +291,17 @@ class Base:
     def _result(self, batch: Batch) -> StepResult:
         """A batch as the user gets it."""
         self._flags.add_flags(batch)
-        return batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
+        if self._device is None:
+            return batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
+        observations = self._device.observations(self._board.layout, batch.observations)
+        rewards, terminated, truncated = self._device.tree((batch.rewards, batch.terminated, batch.truncated))
+        return observations, rewards, terminated, truncated, batch.infos
+
+    def _on_host(self, observations: Any) -> Any:
+        """A batch whose array leaves may have come as tensors from the pinned board, for NumPy."""
+        layout = self._board.layout
+        parts = zip(layout.leaves, layout.split(observations))
+        return layout.build([arrays.to_numpy(x) if isinstance(leaf, ArrayLeaf) else x for leaf, x in parts])
 
     def _choose(self, indices: Indices) -> list[int]:
         return arguments.choose(indices, self._count)
@@ -303,5 +347,7 @@ class Base:
         self.closed = True
         self._supervisor.close(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout, finish)
         self._finalizer.cancel()
-        del self._board, self._dispatcher
+        if self._pinned:
+            self._unpin()
+        del self._board, self._dispatcher, self._runner, self._pinned
         lender.close()

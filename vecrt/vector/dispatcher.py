@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from vecrt.board.reading import Reader
 from vecrt.supervisor.clock import RunningClock
 from vecrt.supervisor.supervisor import Supervisor
 from vecrt.vector.lending import Lender
+
+if TYPE_CHECKING:
+    from vecrt.tensors.pinned import PinnedBoard
 
 Payloads = dict[int, bytes]  # By env: what its task needs beside the board.
 
@@ -54,30 +57,34 @@ class Dispatcher:
     and each env then alternates between two slots at its own pace.
 
     Attributes:
+        count: Of the envs.
         with_caller: For each row, whether its env is with the caller.
         sends: How often tasks have been given.
     """
 
-    def __init__(self, supervisor: Supervisor, lender: Lender, lists_infos: bool) -> None:
+    def __init__(
+        self, supervisor: Supervisor, lender: Lender, pinned: "PinnedBoard | None", lists_infos: bool
+    ) -> None:
         board: Board = supervisor.board
         self._supervisor = supervisor
         self._board = board
         self._lender = lender
+        self._pinned = pinned
         self._reader = Reader(board, lists_infos)
-        self._count = len(board.plan.edges) - 1
+        self.count = len(board.plan.edges) - 1
         self._all_rows = slice(0, board.size)
-        self._has_single_rows = self._count == board.size
-        self.env_of_row = np.repeat(np.arange(self._count), np.diff(board.plan.edges))
+        self._has_single_rows = self.count == board.size
+        self.env_of_row = np.repeat(np.arange(self.count), np.diff(board.plan.edges))
         self.sends = 0
 
         self._lanes = [lane for worker in range(len(supervisor.spans)) for lane in self._make_lanes(worker)]
         self._whole_orders = {LANES * worker: Order() for worker in range(len(supervisor.spans))}
-        self.halves = [self._make_half(parity) for parity in range(min(LANES, self._count))]
+        self.halves = [self._make_half(parity) for parity in range(min(LANES, self.count))]
 
         # The cells of the board for a step of all envs, by the last slot and the next.
         slots = range(board.plan.slots)
         self._step_cells = [
-            [np.array([STEP, slot, last], np.uint8).repeat(self._count).tobytes() for slot in slots]
+            [np.array([STEP, slot, last], np.uint8).repeat(self.count).tobytes() for slot in slots]
             for last in slots
         ]
         self._slot = 0  # Of every env, unless there is a `_next_slots`.
@@ -87,7 +94,7 @@ class Dispatcher:
         self._caller_bytes = bytearray(board.size)
         self._all_rows_back, self._all_rows_away = b"\1" * board.size, bytes(board.size)
         self.with_caller = np.frombuffer(self._caller_bytes, np.bool_)
-        self._queued_bytes = bytearray(self._count)
+        self._queued_bytes = bytearray(self.count)
         self._queued = np.frombuffer(self._queued_bytes, np.uint8)  # Each env's task, or SKIP.
         self._task_cells, self._slot_cells = board.tasks.data, board.slots.data
         self._previous_cells = board.previous.data
@@ -111,7 +118,7 @@ class Dispatcher:
         return lanes
 
     def _make_half(self, parity: int) -> RowIndex:
-        envs = slice(parity, self._count, LANES)
+        envs = slice(parity, self.count, LANES)
         return envs if self._has_single_rows else self._board.rows_of(row_numbers(envs))
 
     def _forget_tasks(self) -> None:
@@ -172,6 +179,8 @@ class Dispatcher:
             orders: By lane, in place of the orders to do the tasks.
         """
         supervisor = self._supervisor
+        if self._pinned:
+            self._pinned.wait()
         supervisor.is_in_doubt = True
         if self._next_slots is not None:
             self._slot, self._next_slots = self._slot_cells[0], None
@@ -210,7 +219,11 @@ class Dispatcher:
         replies = self.wait_for_all(timeout)
         if replies is None:
             return None
-        leaves = self._lender.leaves(self._slot) if self._lender.is_needed and not copies else None
+        leaves: list[Any] | None = None
+        if self._pinned:
+            leaves = self._pinned.take(self._slot, self._all_rows)
+        elif self._lender.is_needed and not copies:
+            leaves = self._lender.leaves(self._slot)
         if not any(replies.values()):
             return self._reader.read(self._slot, self._all_rows, (), (), leaves)
         messages = [message for _, message in sorted(replies.items()) if message]
@@ -218,6 +231,8 @@ class Dispatcher:
 
     def send(self, envs: RowIndex, tasks: np.ndarray | int, payloads: Payloads) -> None:
         """Give tasks to envs that are with the caller. Each goes out as soon as its lane is free."""
+        if self._pinned:
+            self._pinned.wait()
         self._supervisor.is_in_doubt = True
         if self._next_slots is None:
             first = self._lender.slot_after(self._slot)
@@ -314,8 +329,11 @@ class Dispatcher:
         self._arrivals = deque(each for each in self._arrivals if each.lane % LANES != parity)
         _, pieces, blocks = self._take(deque(own), sum(len(each.rows) for each in own))
         rows = self.halves[parity]
-        slots = self._slot_cells[parity] if isinstance(rows, slice) else self.slots_of(rows)
-        return self._reader.read(slots, rows, pieces, blocks)
+        if not isinstance(rows, slice):
+            return self._reader.read(self.slots_of(rows), rows, pieces, blocks)
+        slot = self._slot_cells[parity]
+        leaves = self._pinned.take(slot, rows) if self._pinned else None
+        return self._reader.read(slot, rows, pieces, blocks, leaves)
 
     def _take(self, arrivals: deque[_Arrival], count: int) -> tuple[np.ndarray, list[Any], list[Block]]:
         """Hand the first `count` rows to the caller. Also returns their ragged leaves and infos."""

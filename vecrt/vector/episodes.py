@@ -1,151 +1,138 @@
 """Playing a list of episodes, each on whichever env comes free."""
 
-from collections import deque
+import contextlib
+import os
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from rich.console import Console
 from rich.progress import Progress
 
-from vecrt.batching.rollouts import restart_flags
+from vecrt.acting.episode import Episode, Scenario
+from vecrt.acting.loop import act_until_done
+from vecrt.acting.policy import AnyPolicy, check_policy
+from vecrt.board import protocol
 from vecrt.supervisor.options import check_count
-from vecrt.vector.lockstep import AsyncVectorEnv
-
-Scenario = tuple[int | None, dict[str, Any] | None]
-
-
-class Episode(NamedTuple):
-    """`info` is the last step's.
-
-    With several agents as rows, it and `total_reward` have one entry for each.
-    """
-
-    total_reward: Any
-    length: int
-    terminated: bool
-    info: Any
+from vecrt.vector import arguments
+from vecrt.vector.base import Base, supervised
+from vecrt.vector.playing import EpisodesJob, Rules
+from vecrt.vector.video import Videos
 
 
 def run_episodes(
-    envs: AsyncVectorEnv,
-    policy: Callable[[Any], Any],
+    envs: Base,
+    policy: AnyPolicy,
     episodes: Iterable[Scenario],
     *,
     max_steps: int | None = None,
+    mask_key: str | None = None,
+    record: bool = False,
+    video: str | os.PathLike[str] | None = None,
+    on_error: Literal["raise", "record"] = "raise",
+    on_episode: Callable[[Episode], Any] | None = None,
     progress: bool = False,
 ) -> list[Episode]:
     """Play each (seed, options) of `episodes` once, and return the results in their order.
 
-    `policy(observations)` gets the whole batch; its actions for envs that are left over are dropped. An
-    episode is cut after `max_steps`, and one that is lost in a restart starts again.
+    On a vector env the policy gets the whole batch, and its actions for envs that are left over are dropped.
+    On a pool it gets up to `batch_size` rows. An episode that is lost in a restart starts again.
+
+    Args:
+        max_steps: An episode is cut after these.
+        mask_key: Where `context.masks` come from: a key of the info, or of a Dict observation.
+        record: Keep each episode's observations, actions and rewards.
+        video: A folder for one video of each episode.
+        on_error: With "record", an episode in which the env raises, crashes or hangs comes back with its
+            `error`, and the others go on. That spends none of `max_restarts`.
+        on_episode: It gets each `Episode` as it ends.
     """
-    if not callable(policy):
-        raise TypeError(f"`policy` must be a function from observations to actions, got {policy!r:.80}")
-    return play(envs, lambda observations, *_: policy(observations), episodes, max_steps, progress)
-
-
-def play(
-    envs: AsyncVectorEnv,
-    act: Callable[[Any, np.ndarray], Any],
-    episodes: Iterable[Scenario],
-    max_steps: int | None,
-    progress: bool = False,
-    watch: Callable[[dict[str, Any], np.ndarray], None] | None = None,
-) -> list[Episode]:
-    """`act` also learns which rows begin an episode.
-
-    `watch` gets all infos, and the episode of each env or -1.
-    """
-    scenarios = _checked(envs, episodes)
+    _check_envs(envs)
+    check_policy(policy)
+    scenarios = _checked_scenarios(episodes)
     check_count("max_steps", max_steps, 1)
-    count = len(envs.env_fns)
-    width = envs.num_envs // count
-    left, results = deque(range(len(scenarios))), dict[int, Episode]()
-    playing, lengths = np.full(count, -1), np.zeros(count, np.int64)
-    totals: list[Any] = [0.0] * count
-    is_first, starts, acting = True, np.ones(envs.num_envs, np.bool_), np.ones(envs.num_envs, np.bool_)
-    with Progress(console=Console(stderr=True), disable=not progress, auto_refresh=False) as bar:
-        task = bar.add_task("episodes", total=len(scenarios))
-        while len(results) < len(scenarios):
-            begun = np.zeros(count, np.bool_)
-            for env in (playing < 0).nonzero()[0][: len(left)]:
-                playing[env], lengths[env], totals[env], begun[env] = left.popleft(), 0, 0.0, True
-            if begun.any():
-                # The first reset covers every env. Those that are left over borrow the first options.
-                seeds, options = zip(*[scenarios[k] if k >= 0 else (None, scenarios[0][1]) for k in playing])
-                observations, infos = envs.reset(seed=seeds, options=options, mask=begun | is_first)
-                is_first, starts = False, starts | np.repeat(begun, width)
-                acting = infos["alive"] if width > 1 else acting
-                if watch:
-                    watch(infos, np.where(begun, playing, -1))
-            actions = act(observations, starts)
-            observations, rewards, terminated, truncated, infos = envs.step(actions, mask=playing >= 0)
-            starts = terminated | truncated | ~acting
-            acting = infos["alive"] if width > 1 else acting
-            if watch:
-                watch(infos, playing)
-            flags = (
-                terminated,
-                truncated,
-                restart_flags(infos) & truncated,
-                _alive(envs, infos, terminated | truncated),
-            )
-            ended, cut, lost, alive = (x.reshape(count, width).sum(1) > 0 for x in flags)
-            for env in (playing >= 0).nonzero()[0].tolist():
-                rows = env if width == 1 else slice(env * width, (env + 1) * width)
-                totals[env] = totals[env] + rewards[rows].astype(np.float64)
-                lengths[env] += 1
-                if lost[env]:
-                    left.appendleft(int(playing[env]))
-                elif not alive[env] or lengths[env] == max_steps:
-                    found = [_info_of(envs, infos, row) for row in range(env * width, (env + 1) * width)]
-                    total = totals[env] if np.ndim(totals[env]) else float(totals[env])
-                    is_end = bool(not alive[env] and ended[env] and not (cut[env] and width > 1))
-                    results[int(playing[env])] = Episode(
-                        total, int(lengths[env]), is_end, found if found[1:] else found[0]
-                    )
-                    bar.update(task, advance=1, refresh=progress)
-                else:
-                    continue
-                playing[env] = -1
-    return [results[number] for number in range(len(scenarios))]
+    if on_error not in ("raise", "record"):
+        raise ValueError(f"`on_error` must be 'raise' or 'record', got {on_error!r}")
+    if on_episode is not None and not callable(on_episode):
+        raise TypeError(f"`on_episode` must be a function of an Episode, got {on_episode!r:.80}")
+    envs._runner.check_mask_key(mask_key)
+    with contextlib.ExitStack() as stack:
+        videos = None
+        if video is not None:
+            videos = stack.enter_context(contextlib.closing(Videos(envs, video, len(scenarios))))
+        if not scenarios:
+            return []
+        bar = Progress(console=Console(stderr=True), disable=not progress, auto_refresh=False)
+        task = stack.enter_context(bar).add_task("episodes", total=len(scenarios))
+
+        def announce(episode: Episode) -> None:
+            bar.update(task, advance=1, refresh=progress)
+            if on_episode is not None:
+                on_episode(episode)
+
+        rules = Rules(max_steps, records=record, forgives=on_error == "record", on_episode=announce)
+        return _play(envs, policy, mask_key, scenarios, rules, videos)
 
 
-def _checked(envs: Any, episodes: Iterable[Scenario]) -> list[Scenario]:
-    if not isinstance(envs, AsyncVectorEnv):
+@supervised
+def _play(
+    envs: Base,
+    policy: AnyPolicy,
+    mask_key: str | None,
+    scenarios: list[Scenario],
+    rules: Rules,
+    videos: Videos | None,
+) -> list[Episode]:
+    runner, supervisor, rows = envs._runner, envs._supervisor, slice(0, envs.num_envs)
+    envs._discard_pending("run_episodes")
+    runner.forget(rows)
+    actor, source = runner.actor(policy, mask_key), envs._source()
+    job = EpisodesJob(envs, source, scenarios, rules, videos)
+    with runner.running(), contextlib.ExitStack() as stack:
+        stack.callback(supervisor.set_referee, None)
+        supervisor.set_referee(job)
+        job.start()
+        envs._was_reset = True
+        act_until_done(source, actor, job)
+        _leave_at_rest(envs)
+    envs._after_acting()
+    return [job.results[number] for number in range(len(scenarios))]
+
+
+def _leave_at_rest(envs: Base) -> None:
+    """Take in what envs with no episode still owe, and make up for the same-step autoresets."""
+    dispatcher = envs._dispatcher
+    if dispatcher.rows_away:
+        dispatcher.receive(dispatcher.rows_away)
+    if envs.autoreset_mode is AutoresetMode.SAME_STEP:
+        ended = dispatcher.latest("ended", slice(0, envs.num_envs))
+        if ended.any():
+            tasks = np.where(ended[list(envs._plan.edges[:-1])], protocol.STEP, protocol.PAUSE)
+            dispatcher.send(slice(0, dispatcher.count), tasks, {})
+            dispatcher.receive(envs.num_envs)
+
+
+def _check_envs(envs: Any) -> None:
+    if not isinstance(envs, Base):
         raise TypeError(
-            f"expected a vecrt AsyncVectorEnv or RayVectorEnv, got {type(envs).__name__}: wrap each env "
-            "instead of the vector env"
+            f"expected a vecrt AsyncVectorEnv, RayVectorEnv, Pool or RayPool, got {type(envs).__name__}: "
+            "wrap each env instead of the vector env"
         )
-    if not envs.agents and envs.num_envs > len(envs.env_fns):
+    envs._supervisor.check_open()
+    if not envs.agents and envs.num_envs > envs._count:
         raise ValueError(
             "a batched env cannot reset single rows, so it cannot play or evaluate given episodes"
         )
+
+
+def _checked_scenarios(episodes: Iterable[Scenario]) -> list[Scenario]:
     scenarios = list(episodes)
     for number, scenario in enumerate(scenarios):
         is_pair = isinstance(scenario, tuple | list) and len(scenario) == 2
         if not is_pair or not (scenario[1] is None or hasattr(scenario[1], "keys")):
             raise TypeError(f"`episodes[{number}]` must be (seed, options), got {scenario!r:.80}")
         check_count(f"episodes[{number}][0]", scenario[0], 0)
+        if scenario[1] is not None:
+            arguments.pickled(f"episodes[{number}][1]", scenario[1])
     return scenarios
-
-
-def _alive(envs: AsyncVectorEnv, infos: dict[str, Any], ended: np.ndarray) -> np.ndarray:
-    if envs.num_envs == len(envs.env_fns):
-        return ~ended
-    return infos["alive"] & ~infos.get("autoreset", np.False_)
-
-
-def _info_of(envs: AsyncVectorEnv, infos: dict[str, Any], row: int) -> dict[Any, Any]:
-    own = _row_of(infos, row)
-    return own.get("final_info", own) if envs.autoreset_mode is AutoresetMode.SAME_STEP else own
-
-
-def _row_of(infos: dict[Any, Any], row: int) -> dict[Any, Any]:
-    return {
-        key: _row_of(values, row) if isinstance(values, dict) else values[row]
-        for key, values in infos.items()
-        if f"_{key}" in infos and infos[f"_{key}"][row]
-    }

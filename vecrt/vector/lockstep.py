@@ -1,23 +1,23 @@
 """A `gymnasium.vector.VectorEnv` that steps its envs in worker processes, in lockstep."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import logger
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from vecrt.batching import rollouts
+from vecrt.acting.policy import AnyPolicy
 from vecrt.batching.batch import StepResult
+from vecrt.batching.rollouts import Rollout
 from vecrt.batching.spaces import ObservationMode
-from vecrt.board import journal
-from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP, request
-from vecrt.supervisor.options import Options, check_count
+from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP
+from vecrt.supervisor.options import Options
 from vecrt.vector import arguments, lending
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
-from vecrt.worker import policies
+from vecrt.vector.sources import Halves
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
 
@@ -43,6 +43,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             step in the caller.
         caller_steps: The caller steps a share itself, in place of one worker. That share has no crash
             isolation and no timeout.
+        device: Batches come as torch tensors on this device, such as "cuda" or "cpu".
         graphs: "instances" for tuples of `GraphInstance`, "packed" for a `GraphBatch`.
         agents: "rows" gives each agent of a multi-agent env a row, and "dict" gives Dicts by agent.
         worker_env: Environment variables for the workers, or a function from a worker's number to them.
@@ -79,12 +80,12 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         options = Options.of(
             autoreset_mode=autoreset_mode, **{name: vars(self)[name] for name in names}, **keywords
         )
-        self._open(self.env_fns, options, lending.SLOTS)
+        self._open(
+            self.env_fns, options, 2 if options.uses_cuda else lending.SLOTS
+        )  # Pinned slots are never lent.
         self._rows = slice(0, self.num_envs)
         # If the last wait ran out: the supervisor's count of submissions then, and the timeout.
         self._timeout: tuple[int, float] | None = None
-        self._tally = rollouts.Tally(np.zeros(self.num_envs, np.bool_))
-        self._has_stepped = False  # Since the tally was last brought up to date.
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -128,7 +129,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         except Exception:
             supervisor.check_open()
             raise
-        self._has_stepped = True
+        if mask is None:
+            self._runner.has_stepped = True
+        else:
+            self._runner.note_steps(np.equal(tasks, STEP)[self._dispatcher.env_of_row])
         self._pulse()
         supervisor.end()
 
@@ -227,45 +231,56 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     def _renew(self, task: int, payloads: dict[int, bytes], activity: str | None) -> None:
         chosen = np.isin(np.arange(self._count), list(payloads))
-        tally = self._current_tally()
         self._dispatcher.send_all(
             np.where(chosen, task, KEEP), payloads, activity, renews_all=bool(chosen.all())
         )
         self._was_reset = True
-        rows = np.repeat(chosen, np.diff(self._plan.edges))
-        tally.restart(rows)
-        tally.whole[rows] = task == RESET
-
-    def _current_tally(self) -> rollouts.Tally:
-        if self._has_stepped:
-            ended = self._dispatcher.latest("ended", self._rows)
-            self._tally, self._has_stepped = rollouts.Tally(ended.copy()), False
-        return self._tally
+        rows = chosen[self._dispatcher.env_of_row]
+        if task == RESET:
+            self._runner.note_reset(rows)
+        else:
+            self._runner.forget(rows)
 
     @supervised
-    def rollout(self, policy: Callable[[Any], Any], steps: int) -> rollouts.Rollout:
-        """Take `steps` steps, with `policy(observations)` running in each worker on that worker's envs.
+    def rollout(
+        self,
+        policy: AnyPolicy,
+        steps: int,
+        *,
+        where: Literal["workers", "caller"] | None = None,
+        overlap: bool | None = None,
+        mask_key: str | None = None,
+        info_keys: Sequence[str] = (),
+    ) -> Rollout:
+        """Take `steps` steps with a function of the observations, or a `vecrt.Policy`.
 
-        The policy is pickled anew in each call. With autoreset disabled, an env that ends is reset at once.
+        With autoreset disabled, an env that ends is reset at once.
+
+        Args:
+            where: In the "workers", a copy of the policy acts on each worker's envs. That is the default,
+                unless there is a `device` or `overlap`.
+            overlap: In the caller, the envs with even numbers step while the policy has those with odd ones,
+                and the other way round. It is the default if batches are on a GPU.
+            mask_key: Where `context.masks` come from: a key of the info, or of a Dict observation.
+            info_keys: The infos to keep as `rollout.infos`.
         """
-        check_count("steps", steps, 1, optional=False)
-        if not callable(policy):
-            raise TypeError(f"`policy` must be a function from observations to actions, got {policy!r:.80}")
-        if self._is_manual and self._plan.kind == "batched":
-            raise ValueError(
-                "a batched env whose autoreset is disabled cannot be reset row by row in a rollout"
-            )
-        pickled = arguments.pickled("policy", policy, policies.dumps)
-        order = request("roll", pickled, steps, observes=True, steps=steps)
-        self._settle("rollout", discard_pending=True)
+        request = self._runner.request(policy, steps, mask_key, info_keys)
+        if where not in ("workers", "caller", None):
+            raise ValueError(f"`where` must be 'workers' or 'caller', got {where!r}")
+        if where == "workers" and overlap:
+            raise ValueError("`overlap` is for a policy in the caller: in the workers, nobody waits anyway")
+        self._discard_pending("rollout")
         self._check_in_step(was_reset=True)
         if self._is_manual:
             self._check_none_ended(STEP)
-        tally = self._current_tally()
-        self._dispatcher.send_all(STEP, {}, orders=dict.fromkeys(self._lane_of, order._replace(rolls=True)))
-        replies = sorted((self._dispatcher.wait_for_all() or {}).items())
-        shares = [journal.read(journal.split_reply(message)[0]).notes[-1] for _, message in replies]
-        return tally.count(rollouts.side_by_side(self._board.layout, shares))
+        if where == "workers" or (where is None and not overlap and self._device is None):
+            return self._runner.rollout_in_workers(request)
+        if overlap is None:
+            overlap = self._device is not None and self._device.is_gpu
+        source = self._source()
+        if overlap and self._count > 1:
+            source = Halves(self._supervisor, self._dispatcher, self._pulse)
+        return self._runner.rollout_in_caller(request, source)
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -285,8 +300,16 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             raise self._timed_out("call", timeout)
         return self._results(self._choose(None), replies)
 
+    def _discard_pending(self, call: str) -> None:
+        self._settle(call, discard_pending=True)
+
     def _settle(self, call: str, discard_pending: bool = False) -> None:
         """If the last wait timed out, `discard_pending=True` throws that step away."""
+        if self._runner.is_running:
+            if discard_pending:
+                raise RuntimeError(f"`{call}` cannot be called while vecrt is running a policy on these envs")
+            self._dispatcher.finish_tasks()
+            return
         supervisor, patience = self._supervisor, None
         waiting = supervisor.activity
         if (

@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 from gymnasium.error import ResetNeeded
 
+from vecrt.acting.policy import AnyPolicy
+from vecrt.batching import arrays
 from vecrt.batching.batch import StepResult, row_numbers
-from vecrt.board.protocol import RESET, RESTORE, STEP
+from vecrt.batching.rollouts import Rollout
+from vecrt.board.protocol import PAUSE, RESET, RESTORE, STEP
 from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
+from vecrt.vector.sources import FirstReady, Source
 from vecrt.vector.statistics import EpisodeStatistics
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
@@ -29,6 +33,8 @@ class Pool(Base):
     episodes that end. The other keywords are those of `AsyncVectorEnv`.
     """
 
+    _drains_failed_calls = True
+
     def __init__(
         self,
         env_fns: Iterable[Factory],
@@ -42,7 +48,10 @@ class Pool(Base):
         check_count("batch_size", batch_size, 1)
         self._wanted_size = batch_size
         self._open(factories, Options.of(num_workers=num_workers, **keywords | {"copy": True}), 2)
-        self._statistics = EpisodeStatistics(self._plan) if episode_statistics else None
+        self._statistics = None
+        if episode_statistics:
+            self._statistics = EpisodeStatistics(self._runner.counter, self._flags, self.num_envs)
+            self._runner.counts_steps = True
         self._handed = (-1, b"")  # The dispatcher's count of sends at the last batch, and that batch's ids.
 
     def _batch_size(self) -> int:
@@ -82,12 +91,16 @@ class Pool(Base):
             self._give(rows, envs, RESTORE, payloads)
 
     def _renew_all(self, task: int, payloads: dict[int, bytes]) -> None:
-        self._supervisor.demand_reset("a reset did not get to its end")  # Until its orders are out.
-        self._dispatcher.drop_tasks()
+        self._discard_pending("async_reset")
         self._was_reset = True
-        if self._statistics:
-            self._statistics.restart(np.arange(self.num_envs), task == RESET)
         self._dispatcher.send_all(task, payloads, renews_all=True)
+        self._note_renewal(np.arange(self.num_envs), task)
+
+    def _note_renewal(self, rows: np.ndarray, task: int) -> None:
+        if task == RESET:
+            self._runner.note_reset(rows)
+        else:
+            self._runner.forget(rows)
 
     @supervised
     def send(self, actions: Any, env_id: Iterable[int]) -> None:
@@ -101,11 +114,14 @@ class Pool(Base):
             dispatcher.send_all(STEP, payloads)
         else:
             dispatcher.send(envs, STEP, payloads)
+        self._runner.note_steps(rows)
         self._pulse()
 
     def _waiting_rows(self, env_id: Any) -> tuple[np.ndarray, np.ndarray]:
         """The rows, and their envs."""
         self._check_running()
+        if arrays.is_tensor(env_id):
+            env_id = arrays.to_numpy(env_id)
         is_array = type(env_id) is np.ndarray and env_id.dtype == np.int32
         if is_array and (self._dispatcher.sends, env_id.tobytes()) == self._handed:
             rows = env_id.astype(np.intp).ravel()
@@ -128,8 +144,7 @@ class Pool(Base):
 
     def _give(self, rows: np.ndarray, envs: np.ndarray, task: int, payloads: dict[int, bytes]) -> None:
         self._dispatcher.send(envs, task, payloads)
-        if self._statistics:
-            self._statistics.restart(rows, task == RESET)
+        self._note_renewal(rows, task)
 
     @supervised
     def recv(self, timeout: float | None = None) -> StepResult:
@@ -146,20 +161,57 @@ class Pool(Base):
         if batch is None:
             self._supervisor.end()
             raise WaitTimeout(f"The call to `recv` has timed out after {timeout} second(s).")
-        result = self._result(batch)
-        rows = row_numbers(batch.rows)
-        batch.infos["env_id"] = ids = rows.astype(np.int32)
-        self._handed = dispatcher.sends, ids.tobytes()
         if self._statistics:
-            self._statistics.add(rows, result, dispatcher.latest("ended", rows))
-        return result
+            self._statistics.add(batch)
+        infos = batch.infos
+        if "env_id" in infos:  # `send` needs that name.
+            infos["own_env_id"], infos["_own_env_id"] = infos.pop("env_id"), infos.pop("_env_id")
+        infos["env_id"] = ids = row_numbers(batch.rows).astype(np.int32)
+        self._handed = dispatcher.sends, ids.tobytes()
+        return self._result(batch)
 
     def step(self, actions: Any, env_id: Iterable[int]) -> StepResult:
         """`send`, then `recv`."""
         self.send(actions, env_id)
         return self.recv()
 
+    @supervised
+    def rollout(
+        self, policy: AnyPolicy, steps: int, *, mask_key: str | None = None, info_keys: Sequence[str] = ()
+    ) -> Rollout:
+        """Take `steps` steps with every env, as `AsyncVectorEnv.rollout` does in the caller.
+
+        The policy gets the first `batch_size` rows that are ready, and fewer towards the end. The rollout
+        starts from the results that `recv` would have returned next. Afterwards `recv` returns the
+        observations at which it stopped, with reward 0 and no flag.
+        """
+        request = self._runner.request(policy, steps, mask_key, info_keys)
+        self._check_running()
+        dispatcher = self._dispatcher
+        dispatcher.finish_tasks()
+        if self._is_manual:
+            self._supervisor.end()
+            ended = dispatcher.latest("ended", slice(0, self.num_envs))
+            self._refuse_ended(ended.nonzero()[0], "with async_reset(env_id=ids)")
+        if dispatcher.rows_away and (batch := dispatcher.receive(dispatcher.rows_away)) and self._statistics:
+            self._statistics.add(batch)
+        rollout = self._runner.rollout_in_caller(request, self._source())
+        self._after_acting()
+        return rollout
+
+    def _source(self) -> Source:
+        if self.batch_size == self.num_envs and self._dispatcher.is_aligned:
+            return super()._source()
+        return FirstReady(self._supervisor, self._dispatcher, self._pulse, self.batch_size)
+
+    def _after_acting(self) -> None:
+        self._dispatcher.send(slice(0, self._count), PAUSE, {})
+        if self._statistics:
+            self._statistics.stop_clocks()
+
     def _check_running(self) -> None:
+        if self._runner.is_running:
+            raise RuntimeError("the pool cannot be stepped while vecrt is running a policy on it")
         if self._supervisor.needs_reset or not self._was_reset:
             self._check_in_step()
             raise ResetNeeded("call `async_reset` first")
@@ -170,13 +222,11 @@ class Pool(Base):
         else:
             self._dispatcher.finish_tasks()
 
-    def _ask(self, *args: Any) -> tuple[Any, ...]:
-        try:
-            return super()._ask(*args)
-        except Exception:
-            if self._supervisor.is_sound:  # The other workers must be free again before they get steps.
-                self._supervisor.drain()
-            raise
+    def _discard_pending(self, call: str) -> None:
+        if self._runner.is_running:
+            raise RuntimeError(f"`{call}` cannot be called while vecrt is running a policy on this pool")
+        self._supervisor.demand_reset("a reset did not get to its end")  # Until its orders are out.
+        self._dispatcher.drop_tasks()
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Close the envs and end the workers, as `AsyncVectorEnv.close` does."""

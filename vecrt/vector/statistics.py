@@ -1,41 +1,33 @@
-"""Episode statistics for a pool, whose batches Gymnasium's wrapper cannot follow."""
+"""Episode statistics in the infos, for batches that other libraries' wrappers cannot follow."""
 
 from time import perf_counter
 
 import numpy as np
 
-from vecrt.batching.batch import StepResult
-from vecrt.board.board import Plan
+from vecrt.acting.counting import EpisodeCounter
+from vecrt.batching import events
+from vecrt.batching.batch import Batch, row_numbers
+from vecrt.batching.flags import FlagWriter
 
 
 class EpisodeStatistics:
-    """Adds `infos["episode"]`, as `RecordEpisodeStatistics` does."""
+    """Adds `infos["episode"]`, as `RecordEpisodeStatistics` does. It must see every result."""
 
-    def __init__(self, plan: Plan) -> None:
-        n = plan.edges[-1]
-        self._plan = plan
-        self._returns, self._whole = np.zeros(n), np.zeros(n, np.bool_)
-        self._lengths, self._began, self._acting = np.zeros(n, np.int64), np.zeros(n), np.zeros(n, np.bool_)
+    def __init__(self, counter: EpisodeCounter, flags: FlagWriter, size: int) -> None:
+        self._counter = counter
+        self._flags = flags
+        self._began = np.full(size, perf_counter())
 
-    def restart(self, rows: np.ndarray, is_whole: bool) -> None:
-        """Their next result is no step. An episode that is not whole, as after a restore, is left out."""
-        self._whole[rows] = is_whole
-        self._returns[rows], self._lengths[rows], self._acting[rows] = 0, 0, False
+    def add(self, batch: Batch) -> None:
+        ended = batch.terminated | batch.truncated
+        totals = self._counter.add(batch.rows, batch.rewards[None], ended[None], batch.events[None])
+        rows, now, is_complete = row_numbers(batch.rows), perf_counter(), totals.is_complete[0]
+        values = {"r": totals.returns[0], "l": totals.lengths[0], "t": now - self._began[rows]}
+        for column in values.values():
+            column[~is_complete] = 0
+        self._flags.add(batch.infos, "episode", values, is_complete)
+        self._began[rows[events.has(batch.events, events.FRESH)]] = now
 
-    def add(self, rows: np.ndarray, result: StepResult, waits: np.ndarray) -> None:
-        """`waits` is true for the rows that wait for a reset."""
-        _, rewards, terminated, truncated, infos = result
-        if self._returns.shape[1:] != rewards.shape[1:]:
-            self._returns = np.zeros((len(self._lengths), *rewards.shape[1:]))
-        ended, acting, now = terminated | truncated, self._acting[rows], perf_counter()
-        self._began[rows[~acting]] = now
-        self._returns[rows] += rewards
-        self._lengths[rows] += acting
-        if (counted := ended & self._whole[rows]).any():
-            values = {"r": self._returns[rows], "l": self._lengths[rows], "t": now - self._began[rows]}
-            for column in values.values():
-                column[~counted] = 0
-            infos["episode"], infos["_episode"] = values, counted
-        self._returns[rows[ended]], self._lengths[rows[ended]], self._began[rows[ended]] = 0, 0, now
-        self._whole[rows] |= ended | waits
-        self._acting[rows] = infos["alive"] if self._plan.kind == "rows" else ~waits
+    def stop_clocks(self) -> None:
+        """Results have gone by unseen, so the seconds of the present episodes are not known."""
+        self._began[:] = np.nan

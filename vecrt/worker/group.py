@@ -270,10 +270,13 @@ class Group:
 
     def save(self, record: Record) -> Rows:
         """The env's latest results."""
-        rows = range(record.row, record.rows.stop)
         return record.last or self._board.save(
-            self._slots[record.index], record.rows, [[cells[row] for row in rows] for cells in self._ragged]
+            self._slots[record.index], record.rows, self.ragged_values(record.rows)
         )
+
+    def ragged_values(self, rows: slice) -> list[list[Any]]:
+        """The latest of each ragged leaf."""
+        return [[cells[row] for row in range(rows.start, rows.stop)] for cells in self._ragged]
 
     def report(self, work: Work) -> list[Any]:
         """The message with the ragged values of the envs that had a task, and the infos that are not sent."""

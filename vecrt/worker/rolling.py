@@ -1,27 +1,81 @@
 """A rollout inside one worker: the policy acts on the worker's own envs, and waits for nobody."""
 
-from collections.abc import Callable
-from typing import Any
+import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecrt.batching.actions import checked_leaves
-from vecrt.batching.batch import StepResult
-from vecrt.batching.concatenation import take
-from vecrt.batching.flags import FlagWriter
-from vecrt.batching.leaves import ArrayLeaf
-from vecrt.batching.rollouts import Frame, Recorder, View
+from vecrt import tensors
+from vecrt.acting.actor import Actor
+from vecrt.acting.loop import act_until_done
+from vecrt.acting.recording import Piece, Recording
+from vecrt.acting.rolling import RolloutJob, RolloutSpec
+from vecrt.acting.state import Carried
+from vecrt.batching import events
+from vecrt.batching.batch import Batch
+from vecrt.board import journal as journals
+from vecrt.board import protocol
 from vecrt.board.board import Board, Rows
+from vecrt.board.journal import Journal
 from vecrt.board.reading import Reader
 from vecrt.worker import progress
 from vecrt.worker.group import Group
+from vecrt.worker.policies.copies import PolicyCopy
+
+
+@dataclass(frozen=True)
+class RollOrder:
+    policy: bytes
+    steps: int
+    carried: Carried  # Of this worker's rows.
+    info_keys: tuple[str, ...]
+    device: str | None
+
+
+class Share(NamedTuple):
+    """One worker's part of a rollout."""
+
+    recording: Recording
+    carried: Carried
+    first_state: Any
+
+
+class _Checkpoint(NamedTuple):
+    """What the journal's arrays do not tell about one time, after its actions were chosen."""
+
+    time: int
+    carried: Carried
+    pieces: list[Piece]  # Those since the last checkpoint.
+    rows: Rows  # The envs' results, without the observations' arrays.
+
+
+def spec_for(board: Board, steps: int, info_keys: tuple[str, ...]) -> RolloutSpec:
+    resets_at_once = board.plan.autoreset_mode is not AutoresetMode.NEXT_STEP
+    return RolloutSpec(board.layout, board.action_layout, steps, resets_at_once, info_keys)
+
+
+def step_task(spec: RolloutSpec) -> int:
+    return protocol.STEP_AND_RESET if spec.resets_at_once else protocol.STEP
+
+
+def read_share(reply: Any, steps: int) -> Share:
+    """The share's arrays are views of `reply`."""
+    contents = journals.read(journals.split_reply(reply)[0])
+    _, pieces, carried, first_state = contents.notes[-1]
+    recording = Recording(steps, len(carried.stale))
+    recording.columns.update(contents.arrays)
+    recording.pieces += pieces
+    return Share(recording, carried, first_state)
 
 
 class Roller:
-    """Every step goes to the slot that the caller chose, and is copied from there.
+    """The envs of one worker, for the acting loop.
 
-    If envs may be replaced, each step also goes to the journal, so that `run` can go on after any loss.
+    Every step goes to the slot that the caller chose, and from there into arrays in the journal, which
+    becomes the reply. If envs may be replaced, each step also adds a checkpoint to the journal, from which
+    a new worker goes on.
     """
 
     def __init__(
@@ -29,82 +83,109 @@ class Roller:
         group: Group,
         board: Board,
         status: progress.Progress,
-        journal: Any,
-        policy: Callable[[Any], Any],
-        steps: int,
+        journal: Journal,
+        order: RollOrder,
+        generation: int,
     ) -> None:
-        self._group, self._board, self._progress, self._policy, self._steps = (
-            group,
-            board,
-            status,
-            policy,
-            steps,
-        )
+        """`generation` tells this worker from those that it has replaced."""
+        self._group = group
+        self._board = board
+        self._progress = status
         self._journal = journal
-        self._rows, self._slot = board.rows(group.span), int(board.slots[group.span.start])
-        # With autoreset disabled, an env that ends is reset at once.
-        self._is_same_step = board.plan.autoreset_mode is not AutoresetMode.NEXT_STEP
-        mode = AutoresetMode.SAME_STEP if self._is_same_step else AutoresetMode.NEXT_STEP
-        self._recorder = Recorder(board.layout, mode, board.plan.kind == "rows")
-        self._actions: Any = None  # Those of the step that is under way.
-        entries = [entry for name, *entry in journal.read().notes if name == "frame"]
-        self._frames: list[Frame] = [frame for frame, _, _ in entries]
-        self._saved: list[Rows] = entries[-1][1] if entries else []
-        self._first: View = entries[0][2] if entries else self._look()
+        self._reader = Reader(board)
+        self._rows = board.rows(group.span)
+        self._size = self._rows.stop - self._rows.start
+        self._slot = int(board.slots[group.span.start])
+        self._tasks = board.tasks[protocol.as_slice(group.span)]
 
-    def _look(self) -> View:
-        """Carry the latest results over to the new slot, and read them."""
-        self._group._infos.records = []
-        for record in self._group.records:
-            previous = self._board.previous[self._group.span[record.index]]
-            self._group._load(record, record.last or self._board.save(previous, record.rows, []), clear=True)
-        observations, *_, infos = self._read(
-            self._group.report(self._group.plan_work(0, False, {}, self._journal))
+        status.mark(progress.POLICY, 0)
+        spec = spec_for(board, order.steps, order.info_keys)
+        self._step_task = step_task(spec)
+        self._policy = PolicyCopy(order.policy, stream=(group.span.start, generation))
+        self._actor = Actor(
+            self._policy.runnable(),
+            board.layout,
+            board.action_layout,
+            order.carried,
+            device=tensors.open_device(order.device),
+            first_row=self._rows.start,
         )
-        return self._recorder.view(
-            observations, infos, None, ~self._board.columns["ended"][self._slot, self._rows]
-        )
+        self._recording = Recording(order.steps, self._size, allocate=journal.allocate)
+        self._job = RolloutJob(spec, self, self._actor, self._recording)
+        self._checkpoint: _Checkpoint | None = None
+        self._noted_pieces = 0
+        self._take_up(journal.read())
+        self._start(self._step_task if self._checkpoint else protocol.RECALL, {})
 
-    def _read(self, parts: list[Any]) -> StepResult:
-        batch = Reader(self._board).read_replies(self._slot, self._rows, [b"".join(parts)] if parts else [])
-        FlagWriter(marks_autoreset=False).add_flags(batch)
-        return batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
+    def _take_up(self, contents: journals.Contents) -> None:
+        """Go on from the last checkpoint of a worker that was lost, if it left any."""
+        checkpoints = [note[1] for note in contents.notes if note[0] == "checkpoint"]
+        if not checkpoints:
+            self._journal.clear()
+            return
+        self._checkpoint = last = checkpoints[-1]
+        self._recording.columns.update(contents.arrays)
+        self._recording.pieces += [piece for each in checkpoints for piece in each.pieces]
+        self._noted_pieces = len(self._recording.pieces)
+        self._job.times[:] = last.time + 1
+        self._actor.take_up(last.carried)
 
     def run(self) -> list[Any]:
-        group, frames = self._group, self._frames
-        for record, rows in zip(group.records, self._saved):
-            if record.last is not None:
-                group.inherit(record, rows)
-        self._board.tasks[group.span.start : group.span.stop] = 2 if self._is_same_step else 1
-        try:
-            while len(frames) < self._steps:
-                view = frames[-1].view if frames else self._first
-                if self._actions is None:
-                    self._act(view)
-                frames.append(self._recorder.frame(view, self._actions, self._read(group.run(self._work))))
-                self._actions = None
-                self._progress.cells[progress.TICKS] += 1
-                if self._board.plan.replaces:
-                    self._saved = [group.save(record) for record in group.records]
-                    self._journal.note(
-                        ("frame", frames[-1], self._saved, None if frames[1:] else self._first)
-                    )
-        finally:
-            pass
-        self._progress.mark(progress.POLICY, 0)
-        rollout = self._recorder.rollout(self._first, frames)
-        self._journal.note(rollout)
-        return self._journal.as_reply(group.report(group.plan_work(0, False, {}, self._journal)))
+        """Return the rest of the reply. After an env's exception and its rebuild, this goes on from there."""
+        if self._checkpoint:
+            self._inform_rebuilt_envs(self._checkpoint)
+        act_until_done(self, self._actor, self._job)
+        self._policy.check_unchanged()
+        first_state = self._actor.first_state(events.starts(self._recording.columns["events",][0]))
+        self._journal.note(("share", self._recording.pieces, self._actor.carried(), first_state))
 
-    def _act(self, view: View) -> None:
+        return self._journal.as_reply(self._group.report(self._work))
+
+    def _inform_rebuilt_envs(self, checkpoint: _Checkpoint) -> None:
+        """The caller knows only the results from before the rollout."""
+        layout = self._board.layout
+        leaves = {
+            number: self._recording.columns["observations", layout.leaves.index(leaf)][checkpoint.time].copy()
+            for number, leaf in enumerate(layout.fixed)
+        }
+        rows = Rows(checkpoint.rows.columns | leaves, checkpoint.rows.ragged)
+        for record in self._group.records:
+            if record.last is not None:
+                first = record.row - self._rows.start
+                self._group.inherit(record, rows.part(slice(first, first + record.kind.size)))
+
+    def _start(self, task: int, payloads: dict[int, bytes]) -> None:
+        self._tasks[:] = task
+        self._work = self._group.plan_work(0, False, payloads, self._journal)
+
+    def receive(self) -> Batch:
+        parts = self._group.run(self._work)
         self._progress.mark(progress.POLICY, 0)
-        board, layout, count = self._board, self._board.action_layout, self._rows.stop - self._rows.start
-        own = take(board.layout, view.observations, np.arange(count))  # A policy may edit what it gets.
-        parts = checked_leaves(layout, self._policy(own), count)
-        sent = board.put_actions(layout.build(parts), self._rows, count)
-        self._work = self._group.plan_work(0, False, board.divide_sent(sent, self._group.span), self._journal)
-        kept = [
-            np.array(part) if isinstance(leaf, ArrayLeaf) else np.fromiter(part, object, count)
-            for leaf, part in zip(layout.leaves, parts)
-        ]
-        self._actions = layout.build(kept)
+        self._progress.cells[progress.TICKS] += 1
+        if parts:
+            batch = self._reader.read_replies(self._slot, self._rows, [b"".join(parts)])
+        else:
+            batch = self._reader.read(self._slot, self._rows)
+        batch.rows = slice(0, self._size)
+        return batch
+
+    def send(self, batch: Batch, actions: Any, wanted: np.ndarray | None) -> None:
+        sent = self._board.put_actions(actions, self._rows, self._size)
+        self._start(self._step_task, self._board.divide_sent(sent, self._group.span) if sent else {})
+        if self._board.plan.replaces:
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        columns = {
+            name: column[self._slot, self._rows].copy()
+            for name, column in self._board.columns.items()
+            if isinstance(name, str)
+        }
+        self._checkpoint = _Checkpoint(
+            time=int(self._job.times[0]) - 1,
+            carried=self._actor.carried(),
+            pieces=self._recording.pieces[self._noted_pieces :],
+            rows=Rows(columns, copy.deepcopy(self._group.ragged_values(self._rows))),
+        )
+        self._noted_pieces = len(self._recording.pieces)
+        self._journal.note(("checkpoint", self._checkpoint))

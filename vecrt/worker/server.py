@@ -18,13 +18,13 @@ from vecrt.board.protocol import FAILED, LANES, LEAVE, MOSTLY_WAITS, SIZE_SHIFT,
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
-from vecrt.worker import policies, progress, snapshots
+from vecrt.worker import progress, snapshots
 from vecrt.worker.errors import Failure
 from vecrt.worker.factories import Factory
 from vecrt.worker.group import Group
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import Record, record_for
-from vecrt.worker.rolling import Roller
+from vecrt.worker.rolling import Roller, RollOrder
 
 _STEP = request("advance", {}, True).message  # What an order with no message means.
 
@@ -70,7 +70,7 @@ class Server:
             for number, mailbox in enumerate(mailboxes)
         ]
         self._lane = self._lanes[0]  # That of the present order.
-        self._generation = 0  # How often its envs have been replaced, at most.
+        self._generation = 0  # It is higher in each worker than in the one that it replaces.
         self._call = ""
         self._probe = _WaitProbe() if len(span) > 1 and native.sleeps() is not None else None
 
@@ -174,12 +174,11 @@ class Server:
             lane.unfinished = functools.partial(self._group.run, work)
             raise
 
-    def roll(self, policy: bytes, steps: int) -> list[Any]:
-        act = policies.loads(policy, self._span.start)
-        self._lane.unfinished = Roller(
-            self._group, self._board, self._progress, self._lane.journal, act, steps
-        ).run
-        return self._lane.unfinished()
+    def roll(self, order: RollOrder) -> list[Any]:
+        lane = self._lane
+        roller = Roller(self._group, self._board, self._progress, lane.journal, order, self._generation)
+        lane.unfinished = roller.run
+        return roller.run()
 
     def call(self, envs: list[int], name: str, arguments: bytes) -> list[Any]:
         def run(record: Record) -> Any:
@@ -225,7 +224,7 @@ class Server:
         """
         lane = self._lane
         lane.journal.take_over(journal)
-        self._generation = max(self._generation, *[each.generation for each in replacements.values()])
+        self._generation = max(self._generation, sum(each.generation for each in replacements.values()))
         time.sleep(delay)
         if self._board is None:
             self._prepare(plan.kind, plan.autoreset_mode)

@@ -7,13 +7,13 @@ import numpy as np
 from gymnasium import spaces
 
 from vecrt.batching.layout import Layout
-from vecrt.batching.masks import read_masks
+from vecrt.batching.leaves import ARRAY_SPACES
+from vecrt.batching.masks import choices_of
 
 Outputs = dict[str, np.ndarray]
 
 ILLEGAL = -1e8  # The score of an illegal action. It is finite, so that no NaN arises.
 LOG_ROOT_TAU = 0.5 * math.log(math.tau)
-_MOST_CHOICES = 256  # An integer Box with a wider range is a rounded real number.
 
 
 def apply_masks(scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
@@ -46,17 +46,12 @@ class Part(NamedTuple):
 
 def _choices(space: Any, name: str) -> tuple[Any, Any] | None:
     """The number of values of each element and the first of them, or None for real numbers."""
-    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
-    if isinstance(space, spaces.MultiBinary):
-        return np.full(space.shape, 2), np.zeros(space.shape)
-    if not isinstance(space, spaces.Box):
+    if not isinstance(space, ARRAY_SPACES):
         raise TypeError(
             "the learners take Discrete, MultiDiscrete, MultiBinary and Box actions, and Dicts and Tuples of "
             f"those, but {name} is {space}"
         )
-    counts = space.high.astype(np.float64) - space.low.astype(np.float64) + 1
-    return (counts, space.low) if space.dtype.kind != "f" and counts.max() <= _MOST_CHOICES else None
+    return choices_of(space)
 
 
 class Actions:
@@ -135,14 +130,3 @@ def squash(outputs: Outputs, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     raw = outputs["means"] + np.exp(outputs["log_stds"]) * noise
     log_slopes = 2 * (math.log(2) - raw - np.logaddexp(0, -2 * raw))
     return np.tanh(raw), (-0.5 * noise**2 - outputs["log_stds"] - LOG_ROOT_TAU - log_slopes).sum(1)
-
-
-def first_masks(infos: dict[str, Any], key: str, space: spaces.Space[Any], n: int) -> np.ndarray:
-    """Return the masks after a reset of all `n` envs."""
-    width = Actions(space).logits
-    if not width:
-        raise ValueError(f"`mask_key` needs Discrete or MultiDiscrete actions, got {space}")
-    if key not in infos:
-        known = [name for name in infos if not str(name).startswith("_")]
-        raise ValueError(f"`mask_key` is {key!r}, but the info from `reset` has the keys {known}")
-    return read_masks(infos, key, np.ones((n, width), np.bool_))

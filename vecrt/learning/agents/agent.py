@@ -1,11 +1,13 @@
 """What the algorithms share: networks, a normalizer, and the way from a rollout to an update."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from vecrt.acting.policy import Decision
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.rollouts import Rollout
@@ -129,11 +131,13 @@ class Agent(ABC):
 
     def collect(self, collector: Collector) -> Experience:
         """Explore for `rollout_steps` steps."""
-        rollout = collector.collect(
-            lambda observations, masks: self._explore(self.normalizer(observations), masks, collector.starts),
-            self._settings.rollout_steps,
-            self._actions.for_env,
-        )
+
+        def explore(observations: Any, masks: np.ndarray | None) -> Decision:
+            actions = self._explore(self.normalizer(observations), masks, collector.starts)
+            return Decision(self._actions.for_env(actions), extras={"flat actions": actions})
+
+        rollout = collector.collect(explore, self._settings.rollout_steps)
+        rollout = dataclasses.replace(rollout, actions=rollout.extras["flat actions"])
         _check_rewards(rollout.rewards)
         with np.errstate(over="ignore", invalid="ignore"):
             moments = self.normalizer.measure(rollout.observations)

@@ -1,74 +1,100 @@
-"""Collecting transitions from a vector env, in any autoreset mode."""
+"""Collecting transitions from any vector env, in any autoreset mode."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from vecrt.acting.actor import Actor
+from vecrt.acting.assembly import assemble
+from vecrt.acting.counting import EpisodeCounter
+from vecrt.acting.loop import act_until_done
+from vecrt.acting.policy import Context, Policy, check_policy
+from vecrt.acting.rolling import RolloutJob, RolloutSpec, checked_info_keys
+from vecrt.acting.state import Carried
+from vecrt.batching import events
 from vecrt.batching.layout import Layout
-from vecrt.batching.rollouts import Recorder, Rollout, Tally
-from vecrt.learning.agents.actions import first_masks
+from vecrt.batching.masks import MaskReader
+from vecrt.batching.rollouts import Rollout
+from vecrt.supervisor.options import check_count
+from vecrt.vector.base import Base
+from vecrt.vector.stepping import SteppedEnvs
+
+
+class _Function(Policy):
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        self._function = function
+
+    def act(self, observations: Any, context: Context) -> Any:
+        return self._function(observations, context.masks)
 
 
 class Collector:
     """Resets `envs` with `seed`, and then takes up each rollout where the last one stopped.
 
     Attributes:
-        starts: True for each row whose present observation follows no step of its episode.
         carried: What the agent keeps for these envs from one rollout to the next.
     """
 
     def __init__(
         self, envs: VectorEnv[Any, Any, Any], seed: int | None = None, mask_key: str | None = None
     ) -> None:
-        if not getattr(envs.unwrapped, "copy", True):
+        inner = envs.unwrapped
+        if not getattr(inner, "copy", True):
             raise ValueError("rollouts keep the observations, so the vector env needs copy=True")
-        self._envs, n = envs, envs.num_envs
-        self._mode = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        observations, infos = envs.reset(seed=seed)
-        self._agents = (
-            len(getattr(envs.unwrapped, "agents", ())) if np.ndim(infos.get("alive", 0)) == 1 else 0
-        )
-        self._recorder = Recorder(
-            Layout(envs.single_observation_space), self._mode, self._agents > 0, mask_key
-        )
-        masks = None if mask_key is None else first_masks(infos, mask_key, envs.single_action_space, n)
-        self._view = self._recorder.view(observations, infos, masks, np.ones(n, np.bool_))
-        self._tally = Tally(np.ones(n, np.bool_))
-        self.starts = np.ones(n, np.bool_)
+        self._device = getattr(inner, "_device", None) if isinstance(inner, Base) else None
+        if self._device and isinstance(inner, Base) and inner._plan.packed:
+            raise ValueError(
+                'a Collector cannot keep PyG batches: pass graphs="instances", or use `envs.rollout`'
+            )
+        self._envs = SteppedEnvs(envs, seed)
+        self._action_layout = Layout(envs.single_action_space, "actions")
+        self._counter = EpisodeCounter(envs.num_envs, self._envs.has_agents)
+        self._policy_carried = Carried.nothing(envs.num_envs)
+        self._mask_key = mask_key
         self.carried: Any = None
+        if mask_key is not None:  # A wrong key fails here.
+            spaces = envs.single_observation_space, envs.single_action_space
+            MaskReader(mask_key, *spaces, None, self._policy_carried.stale).read(self._envs.last)
+
+    @property
+    def starts(self) -> np.ndarray:
+        """True for each row whose present observation follows no step of an episode that goes on."""
+        return events.has(self._envs.last.events, events.FRESH | events.VOID)
 
     @property
     def transient(self) -> tuple[Any, ...]:
         """Where it stands, to be pickled beside a snapshot of the envs."""
-        return self._view, self._tally, self.starts, self.carried
+        return self._envs.last, self._counter, self._policy_carried, self.carried
 
     @transient.setter
     def transient(self, values: tuple[Any, ...]) -> None:
-        self._view, self._tally, self.starts, self.carried = values
+        self._envs.last, self._counter, self._policy_carried, self.carried = values
 
     def collect(
-        self,
-        act: Callable[[Any, np.ndarray | None], np.ndarray],
-        steps: int,
-        for_env: Callable[[np.ndarray], Any] = np.asarray,
+        self, act: Policy | Callable[[Any, Any], Any], steps: int, *, info_keys: Sequence[str] = ()
     ) -> Rollout:
-        """Take `steps` steps. `act(observations, masks)` is stored, and the envs get `for_env` of it."""
-        first, frames = self._view, []
-        for _ in range(steps):
-            actions = act(self._view.observations, self._view.masks)
-            frame = self._recorder.frame(self._view, actions, self._envs.step(for_env(actions)))
-            if self._mode is AutoresetMode.DISABLED and frame.final:
-                frame = frame._replace(view=self._reset_ended(frame.terminated | frame.truncated, frame.view))
-            frames.append(frame)
-            self._view, self.starts = frame.view, ~frame.valid | frame.terminated | frame.truncated
-        return self._tally.count(self._recorder.rollout(first, frames))
-
-    def _reset_ended(self, ended: np.ndarray, view: Any) -> Any:
-        if self._agents:  # An env ends with its last agent.
-            ended = np.repeat(~view.acting.reshape(-1, self._agents).any(1), self._agents)
-        if not ended.any():
-            return view
-        observations, infos = self._envs.reset(options={"reset_mask": ended})
-        return self._recorder.view(observations, infos, view.masks, view.acting)
+        """Take `steps` steps with a `vecrt.Policy`, or with a function `act(observations, masks)`."""
+        check_policy(act)
+        check_count("steps", steps, 1, optional=False)
+        policy = act if isinstance(act, Policy) else _Function(act)
+        envs = self._envs
+        resets_at_once = envs.mode is not AutoresetMode.NEXT_STEP
+        spec = RolloutSpec(
+            envs.layout, self._action_layout, steps, resets_at_once, checked_info_keys(info_keys)
+        )
+        carried = self._policy_carried.for_call(policy, self._mask_key)
+        actor = Actor(policy, envs.layout, self._action_layout, carried, self._device)
+        size = len(carried.stale)
+        recording = spec.new_recording(size)
+        try:
+            act_until_done(envs, actor, RolloutJob(spec, envs, actor, recording, self._device))
+        except BaseException:
+            self._counter.forget(slice(0, size))
+            self._policy_carried = Carried.nothing(size)
+            raise
+        self._policy_carried = actor.carried()
+        first_state = actor.first_state(events.starts(recording.columns["events",][0]))
+        rollout = assemble(spec, recording, self._counter, first_state)
+        return self._device.rollout(envs.layout, rollout) if self._device else rollout

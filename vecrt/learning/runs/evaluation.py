@@ -1,6 +1,5 @@
 """Loading a run, and measuring its return."""
 
-import contextlib
 import dataclasses
 import math
 import os
@@ -9,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vecrt.batching.masks import read_masks
-from vecrt.learning.agents.actions import first_masks
+from vecrt.acting.policy import Context, Policy
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.runs import names
@@ -19,9 +17,8 @@ from vecrt.learning.runs.infos import own_reports
 from vecrt.learning.runs.run import Run, saving_if_possible
 from vecrt.learning.runs.settings import Parts, Settings, make_agent
 from vecrt.learning.runs.trainers import Job
-from vecrt.learning.runs.video import Videos
 from vecrt.supervisor.options import check_count
-from vecrt.vector.episodes import play, run_episodes
+from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory
@@ -90,19 +87,28 @@ def evaluate(
     added = [wrapper] if isinstance(wrapper, str) or callable(wrapper) else wrapper
     factory = Parts(env, env_kwargs, wrappers).factory(settings)
     factory = factory_for(factory, [x if callable(x) else names.load_wrapper(x) for x in added], {})
-    with _envs(factory, episodes, {"num_workers": num_workers}) as envs, contextlib.ExitStack() as stack:
+    with _envs(factory, episodes, {"num_workers": num_workers}) as envs:
         spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
         agent = load_agent(run, spaces, architecture=architecture, best=best)
         agent.reseed(seed)
         agent.progress = 1.0  # DQN samples with its final epsilon.
-        videos = (
-            None if video is None else stack.enter_context(contextlib.closing(Videos(envs, video, episodes)))
-        )
-        return _score(agent, envs, range(seed, seed + episodes), max_steps, sample, videos)
+        return _score(agent, envs, range(seed, seed + episodes), max_steps, sample, video)
 
 
 def _envs(factory: Factory, episodes: int, keywords: dict[str, Any]) -> AsyncVectorEnv:
     return AsyncVectorEnv([factory] * min(episodes, _ENVS), graphs="packed", **keywords)
+
+
+class _Scored(Policy):
+    """An agent on a vector env, where it gets the whole batch each time and keeps its own memory."""
+
+    def __init__(self, agent: Agent, sample: bool) -> None:
+        self._agent = agent
+        self._sample = sample
+
+    def act(self, observations: Any, context: Context) -> Any:
+        starts = context.starts | ~context.active
+        return self._agent.act(observations, context.masks, starts=starts, sample=self._sample)
 
 
 def _score(
@@ -111,22 +117,17 @@ def _score(
     seeds: range,
     max_steps: int = _MAX_STEPS,
     sample: bool = False,
-    videos: Videos | None = None,
+    video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    key, masks = agent.parameters.mask_key, None
-
-    def watch(infos: dict[str, Any], playing: np.ndarray) -> None:
-        nonlocal masks
-        if key is not None:
-            space, n = envs.single_action_space, envs.num_envs
-            masks = first_masks(infos, key, space, n) if masks is None else read_masks(infos, key, masks)
-        if videos:
-            videos.add(playing)
-
-    def act(observations: Any, starts: np.ndarray) -> Any:
-        return agent.act(observations, masks, starts=starts, sample=sample)
-
-    results = play(envs, act, [(seed, None) for seed in seeds], max_steps, watch=watch)
+    scenarios = [(seed, None) for seed in seeds]
+    results = run_episodes(
+        envs,
+        _Scored(agent, sample),
+        scenarios,
+        max_steps=max_steps,
+        mask_key=agent.parameters.mask_key,
+        video=video,
+    )
     returns = np.array([np.mean(each.total_reward) for each in results])
     lengths = [each.length for each in results]
     reports = [own_reports(each.info[0] if isinstance(each.info, list) else each.info) for each in results]

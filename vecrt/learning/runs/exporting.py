@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
-from vecrt.learning.extras import needed
 from vecrt.learning.networks.onnx import to_onnx
 from vecrt.learning.runs.evaluation import load_agent
 from vecrt.learning.runs.folder import RunFolder, replacing
 from vecrt.learning.runs.settings import Parts
+from vecrt.system.extras import needed
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper
 from vecrt.worker.factories import Factory

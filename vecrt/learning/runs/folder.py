@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import pickle
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 import safetensors.numpy
 
 from vecrt.learning.agents.agent import State
+from vecrt.learning.runs import migrations
 from vecrt.learning.runs.settings import Settings, validated
 
 FORMAT_VERSION = 2
@@ -125,7 +125,7 @@ class RunFolder:
                 if archive.testzip():
                     raise ValueError("its checksum does not match")
                 with archive.open("state.pickle") as member:
-                    return pickle.load(member)
+                    return migrations.Unpickler(member).load()
         except Exception as error:
             raise ValueError(
                 f"{path} cannot be read ({error}): go on with --resume, which does not need it"

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from vecrt.batching.rollouts import restart_flags
+from vecrt.batching import events
+from vecrt.vector.stepping import latest_events
 
 Reports = dict[str, list[float]]  # By metric, one value for each episode.
 
@@ -53,7 +54,8 @@ class InfoLog(VectorWrapper):
         elif infos:
             self._read(infos, np.True_)
         if self.latest and ended.any():
-            counted = ended & ~np.asarray(restart_flags(infos))
+            found = latest_events(self.env)
+            counted = ended if found is None else ended & ~events.has(found, events.LOST)
             for name, values in self.latest.items():
                 self._report(name, values[counted & ~np.isnan(values)])
                 values[ended] = np.nan

@@ -8,6 +8,7 @@ from vecrt.learning.agents.agent import Agent, Experience
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.parameters import AgentParameters
+from vecrt.learning.runs import migrations
 from vecrt.learning.runs.infos import InfoLog, Reports
 from vecrt.learning.runs.settings import make_agent
 from vecrt.vector.lockstep import AsyncVectorEnv
@@ -69,7 +70,9 @@ class LocalTrainer:
         return self._envs.snapshot(), self._collector.transient, self._log.latest, self.agent.transient
 
     def set_transient(self, values: tuple[Any, ...]) -> None:
-        states, self._collector.transient, self._log.latest, self.agent.transient = values
+        states, collected, self._log.latest, self.agent.transient = values
+        mask_key, has_agents = self.agent.parameters.mask_key, bool(self._envs.agents)
+        self._collector.transient = migrations.collector_transient(collected, mask_key, has_agents)
         self._envs.restore(states)
 
     def close(self) -> None:

@@ -62,7 +62,7 @@ def train(
         num_envs: 8 by default.
         wrappers: Functions, classes, or text such as "TimeLimit(max_episode_steps=50)".
         hyperparameters: Fields of `NetworkParameters`, and of the algorithm's parameters.
-        mask_key: The info key under which envs say which actions are legal.
+        mask_key: The key, of the info or of a Dict observation, that says which actions are legal.
         architecture: A subclass of `Architecture`, or its `module:Class`. `TorchArchitecture` by default.
         vector_kwargs: For `AsyncVectorEnv`, such as `num_workers` or `max_restarts`. They are not stored.
         eval_every: Steps between evaluations on `eval_episodes` episodes, 16 by default. The best is kept.
@@ -82,6 +82,8 @@ def train(
     folder, is_exact = RunFolder(given.pop("out")), bool(given.pop("exact_resume", False))
     resume, stop_after = given.pop("resume", False) or is_exact, given.pop("stop_after", None)
     vector_kwargs = given.pop("vector_kwargs", {})
+    if vector_kwargs and vector_kwargs.get("device") is not None:
+        raise ValueError("the learners move batches themselves: set the hyperparameter `device` instead")
     parts = Parts(*[given.pop(field.name, None) for field in dataclasses.fields(Parts)])
     check_count("stop_after", stop_after, 1)
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):

@@ -1,0 +1,150 @@
+"""From a finished recording to a `Rollout`."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecrt.acting.counting import EpisodeCounter
+from vecrt.acting.recording import Key, Piece, Recording
+from vecrt.acting.rolling import RolloutSpec
+from vecrt.batching import arrays, events
+from vecrt.batching.concatenation import join_leaf, take_leaf
+from vecrt.batching.rollouts import Rollout
+
+_CHUNK_BYTES = 1 << 22
+
+
+def side_by_side(
+    spec: RolloutSpec, shares: Sequence[Recording], release: Callable[[int, np.ndarray], None]
+) -> Recording:
+    """Join the recordings of neighbouring rows.
+
+    A large one is copied in chunks, and `release(share, chunk)` is called after each. So the shares and their
+    copy together never take much more memory than one of the two.
+    """
+    edges = np.cumsum([0, *[share.size for share in shares]]).tolist()
+    whole = spec.new_recording(edges[-1])
+    for share, first_row in zip(shares, edges):
+        if share.columns.keys() != shares[0].columns.keys():
+            raise ValueError("the policy must return the same extras for all rows")
+        for key, column in share.columns.items():
+            whole.column_for(key, column[0, :0])
+        whole.pieces += [piece._replace(rows=piece.rows + first_row) for piece in share.pieces]
+    length = spec.steps + 1
+    for key, column in whole.columns.items():
+        chunk_steps = max(1, _CHUNK_BYTES // max(1, column[0].nbytes))
+        for start in range(0, length, chunk_steps):
+            steps = slice(start, min(start + chunk_steps, length))
+            for number, share in enumerate(shares):
+                chunk = share.columns[key][steps]
+                column[steps, edges[number] : edges[number + 1]] = chunk
+                if chunk_steps < length:
+                    release(number, chunk)
+    return whole
+
+
+def assemble(spec: RolloutSpec, recording: Recording, counter: EpisodeCounter, first_state: Any) -> Rollout:
+    """This also counts the rollout's episodes. The recording's arrays are used as they are."""
+    steps, size, columns = recording.steps, recording.size, recording.columns
+    pieces: dict[Key, list[Piece]] = defaultdict(list)
+    for piece in recording.pieces:
+        pieces[piece.key].append(piece)
+
+    # Time 0 is no step, but it shows which rows stand at the start of an episode.
+    found, rewards = columns["events",], columns["rewards",]
+    terminated, truncated = columns["terminated",], columns["truncated",]
+    rewards[0] = terminated[0] = truncated[0] = 0
+    found[0] = found[0] & events.LASTING | events.VOID
+    totals = counter.add(slice(0, size), rewards, terminated | truncated, found)
+
+    has_final = (terminated[1:] | truncated[1:]) & spec.resets_at_once
+    finals = int(has_final.sum())
+    if spec.layout.leaves and finals != sum(len(piece.rows) for piece in pieces["final observations", 0]):
+        raise ValueError(
+            "under same-step autoreset, a rollout needs infos['final_obs'] of each row that ends"
+        )
+    next_rows = np.arange(size, (steps + 1) * size).reshape(steps, size)
+    next_rows[has_final] = (steps + 1) * size + np.arange(finals)
+
+    def with_finals(key: Key, final_key: Key) -> Any:
+        last = _in_order(pieces[final_key], size) if finals else None
+        if key in columns:
+            return _flattened(columns[key], steps + 1, last)
+        usual = _in_order(pieces[key], size)
+        return usual if last is None else join_leaf([usual, last])
+
+    def by_step(key: Key) -> Any:
+        return columns[key][:steps] if key in columns else _spread(pieces[key], steps, size)[0][:steps]
+
+    positions = range(len(spec.layout.leaves))
+    observations = [with_finals(("observations", at), ("final observations", at)) for at in positions]
+    actions = [by_step(("actions", at)) for at in range(len(spec.action_layout.leaves))]
+    return Rollout(
+        observations=spec.layout.build(observations),
+        masks=with_finals(("masks",), ("final masks",)) if ("masks",) in columns else None,
+        next_rows=next_rows,
+        actions=spec.action_layout.build(actions),
+        rewards=rewards[1:],
+        terminated=terminated[1:],
+        truncated=truncated[1:],
+        valid=~events.has(found[1:], events.VOID),
+        episode_returns=totals.returns[totals.is_complete],
+        episode_lengths=totals.lengths[totals.is_complete],
+        starts=events.starts(found[:steps]),
+        first_state=first_state,
+        extras={key[1]: by_step(key) for key in (*columns, *pieces) if key[0] == "extras"},
+        infos=_infos(spec.info_keys, pieces, steps, size),
+    )
+
+
+def _flattened(column: Any, length: int, finals: np.ndarray | None) -> Any:
+    """The first `length` steps of a column as one batch, followed by `finals`."""
+    flat = column.reshape(len(column) * column.shape[1], *column.shape[2:])
+    used = length * column.shape[1]
+    if finals is None:
+        return flat[:used]
+    if used + len(finals) > len(flat):
+        return arrays.concatenated(flat[:used], arrays.converted_like(finals, flat))
+    flat[used : used + len(finals)] = arrays.converted_like(finals, flat)
+    return flat[: used + len(finals)]
+
+
+def _in_order(pieces: Sequence[Piece], size: int) -> Any:
+    """Join pieces of one leaf into a batch, by step and then by row."""
+    places = np.concatenate([piece.steps * size + piece.rows for piece in pieces])
+    joined = join_leaf([piece.values for piece in pieces])
+    return joined if (np.diff(places) > 0).all() else take_leaf(joined, places.argsort())
+
+
+def _spread(pieces: Sequence[Piece], steps: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values as an array of (steps + 1, size, ...), and a mask of those that were given."""
+    given = np.zeros((steps + 1, size), np.bool_)
+    shapes = {piece.values.shape[1:] for piece in pieces} or {()}
+    is_numeric = len(shapes) == 1 and all(piece.values.dtype.kind in "biufc" for piece in pieces)
+    if is_numeric:
+        dtype = np.result_type(*{piece.values.dtype for piece in pieces}) if pieces else np.float64
+        spread = np.zeros((*given.shape, *shapes.pop()), dtype)
+    else:
+        spread = np.full(given.shape, None, object)
+    for piece in pieces:
+        values = piece.values if is_numeric else np.fromiter(piece.values, object, len(piece.rows))
+        spread[piece.steps, piece.rows] = values
+        given[piece.steps, piece.rows] = True
+    return spread, given
+
+
+def _infos(keys: Sequence[str], pieces: dict[Key, list[Piece]], steps: int, size: int) -> dict[Any, Any]:
+    """In Gymnasium's layout, with (T, N) in place of (N,). A key that never came has zeros."""
+    paths = [path for path in pieces if path[0] == "infos"]
+    paths += [("infos", key) for key in keys if not any(path[1] == key for path in paths)]
+    infos: dict[Any, Any] = {}
+    for path in paths:
+        values, given = _spread(pieces[path], steps, size)
+        level = infos
+        for key in path[1:-1]:
+            level[f"_{key}"] = level.get(f"_{key}", False) | given[1:]
+            level = level.setdefault(key, {})
+        level[path[-1]], level[f"_{path[-1]}"] = values[1:], given[1:]
+    return infos
