@@ -1,5 +1,6 @@
 """Random sequences of calls and faults, against an oracle."""
 
+import collections
 import contextlib
 import random
 
@@ -22,7 +23,10 @@ class Oracle:
         self.mode, self.recycles = envs.autoreset_mode, recycles
         self.peers = {env: list(worker.envs) for worker in envs.stats() for env in worker.envs}
         self.t, self.ended = [0] * N, [False] * N
-        self.may, self.must = set(), set()
+        self.may = collections.Counter()  # For each env, the losses that it has yet to report.
+        self.must = set()
+        # In a pool, a loss may come between an env's result and the moment at which that is read.
+        self.reports_all_at_once = isinstance(envs, vecrt.AsyncVectorEnv)
 
     def action(self, env, rng):
         kind = rng.choices(list(FAULT_ODDS), list(FAULT_ODDS.values()))[0]
@@ -33,12 +37,21 @@ class Oracle:
 
     def kill(self, envs, worker):
         envs.processes[worker].kill()
-        self.may.update(envs.stats()[worker].envs)
+        self.may.update(list(envs.stats()[worker].envs))
+
+    def interrupt(self):
+        """If an env was being rebuilt, its whole worker is replaced."""
+        for env in list(+self.may):
+            self.may.update(self.peers[env])
 
     def flagged(self, env, infos, row):
         found = "restarted" in infos and bool(infos["restarted"][row])
-        assert found <= (env in self.may or self.recycles) and found >= (env in self.must)
+        assert found <= (self.may[env] > 0 or self.recycles) and found >= (env in self.must)
         self.must.discard(env)
+        if self.reports_all_at_once:
+            self.may[env] = 0
+        elif found and self.may[env]:
+            self.may[env] -= 1
         return found
 
     def check_reset(self, env, observation):
@@ -85,8 +98,9 @@ def test_the_vector_env(seed, monkeypatch):
         oracle = Oracle(envs, bool(options["recycle_steps"]))
 
         def reset(mask):
-            observations = envs.reset(options={"reset_mask": mask})[0]
+            observations, infos = envs.reset(options={"reset_mask": mask})
             for env in mask.nonzero()[0]:
+                oracle.flagged(env, infos, env)
                 oracle.check_reset(env, observations[env])
             assert observations[:, 2].tolist() == oracle.t
 
@@ -134,6 +148,7 @@ def test_the_pool(seed, monkeypatch):
                 oracle.kill(pool, rng.randrange(pool.num_workers))
             elif move == "interrupt":
                 interrupted(pool.recv, rng.randrange(100))
+                oracle.interrupt()
                 pool.async_reset()
                 resetting = set(range(N))
             else:
@@ -142,12 +157,23 @@ def test_the_pool(seed, monkeypatch):
                 except TimeoutError:
                     continue
                 for row, env in enumerate(result[4]["env_id"].tolist()):
-                    oracle.check_reset(env, result[0][row]) if env in resetting else oracle.check_step(
-                        env, result, row
-                    )
+                    if env in resetting:
+                        oracle.check_reset(env, result[0][row])
+                        oracle.flagged(env, result[4], row)
+                    else:
+                        oracle.check_step(env, result, row)
                     resetting.discard(env)
                     if (oracle.ended[env] and oracle.mode is AutoresetMode.DISABLED) or rng.random() < 0.1:
                         pool.async_reset(env_id=[env])
                         resetting.add(env)
                     else:
                         pool.send(np.array([oracle.action(env, rng)]), [env])
+
+
+def test_the_oracle_takes_a_second_flag_for_one_loss_as_false():
+    with vecrt.AsyncVectorEnv(counters(N), num_workers=1) as envs:
+        oracle = Oracle(envs, recycles=False)
+    oracle.may[0] = 1
+    assert oracle.flagged(0, {"restarted": [True]}, 0)
+    with pytest.raises(AssertionError):
+        oracle.flagged(0, {"restarted": [True]}, 0)
