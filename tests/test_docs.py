@@ -15,7 +15,12 @@ from tests.checks import ROOT, slow, tiers
 from vecrt import learning
 from vecrt.supervisor.options import Options
 
-PAGES = [ROOT / "README.md", ROOT / "workers/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "workers/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 # Each example's arguments, and a pattern for its output.
 EXAMPLES = {
     "quickstart": ([], r"episodes ended; a batch has the shape \(64, 4\)"),
@@ -23,6 +28,8 @@ EXAMPLES = {
     "graph_env": ([], r"a minibatch: GraphBatch\(3 graphs"),
     "numpy_architecture": ([], r"at first \d\d, at last \d\d\d"),
     "tianshou_collector": ([], r"10 episodes; returns equal lengths: True"),
+    "minari_dataset": ([], r"20 episodes, \d+ steps\nthe first replays exactly: True"),
+    "recurrent_ppo": ([], r"at first -0\.\d\d, at last (0\.9\d|1\.00)"),
     "tree_search": ([], r"balanced for 200 steps"),
     "multi_agent": (["3000"], r"24 rows.*\nat random: -2\d.*\ntrained: -\d"),
     "tune_sweep": ([], r"2 trials, 0 errors; best: \{'learning_rate': 0.001\}"),
@@ -30,7 +37,11 @@ EXAMPLES = {
 }
 
 
-QUICK = [page for page in PAGES if page.stem in {"README", "control", "multi-agent", "failures", "workers"}]
+QUICK = [
+    page
+    for page in PAGES
+    if page.stem in {"README", "acting", "control", "multi-agent", "failures", "workers"}
+]
 
 
 def blocks_of(page, language="python"):
