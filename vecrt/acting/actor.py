@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecrt.acting.policy import AnyPolicy, Context, Decision, Policy
+from vecrt.acting.recording import Recording
 from vecrt.acting.state import Carried, States
 from vecrt.batching import arrays, events
 from vecrt.batching.actions import checked_leaves
@@ -80,8 +81,9 @@ class Actor:
         if self.mask_reader and carried.masks is not None:
             self.mask_reader.take_up(carried.masks)
 
-    def first_state(self, starts: np.ndarray) -> Any:
-        """The state in which each row took its first action of this call. `starts` are those of that step."""
+    def first_state(self, recording: Recording) -> Any:
+        """The state in which each row took the first action of a rollout."""
+        starts = events.starts(recording.columns["events",][0])
         return self._states and self._states.restarted(self._states_before, starts)
 
     def decide(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:

@@ -84,18 +84,19 @@ def _play(
     rules: Rules,
     videos: Videos | None,
 ) -> list[Episode]:
-    runner, supervisor, rows = envs._runner, envs._supervisor, slice(0, envs.num_envs)
+    runner = envs._runner
     envs._discard_pending("run_episodes")
-    runner.forget(rows)
+    runner.forget(slice(0, envs.num_envs))
     actor, source = runner.actor(policy, mask_key), envs._source()
     job = EpisodesJob(envs, source, scenarios, rules, videos)
-    with runner.running(), contextlib.ExitStack() as stack:
-        stack.callback(supervisor.set_referee, None)
-        supervisor.set_referee(job)
+
+    def play() -> None:
         job.start()
         envs._was_reset = True
         act_until_done(source, actor, job)
         _leave_at_rest(envs)
+
+    runner.run(play, referee=job)
     envs._after_acting()
     return [job.results[number] for number in range(len(scenarios))]
 

@@ -1,9 +1,8 @@
 """Running policies on one vector env or pool, and what lasts between two such calls."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -16,13 +15,13 @@ from vecrt.acting.policy import AnyPolicy, check_policy
 from vecrt.acting.recording import Recording
 from vecrt.acting.rolling import RolloutJob, RolloutSpec, checked_info_keys
 from vecrt.acting.state import Carried
-from vecrt.batching import arrays, events, masks
+from vecrt.batching import arrays, masks
 from vecrt.batching.batch import RowIndex
 from vecrt.batching.rollouts import Rollout
 from vecrt.board import protocol
 from vecrt.board.board import Board
 from vecrt.supervisor.options import check_count
-from vecrt.supervisor.supervisor import Supervisor
+from vecrt.supervisor.supervisor import Referee, Supervisor
 from vecrt.vector import arguments
 from vecrt.vector.dispatcher import Dispatcher
 from vecrt.vector.sources import Source
@@ -31,6 +30,9 @@ from vecrt.worker.policies import sending
 
 if TYPE_CHECKING:
     from vecrt.tensors.device import Device
+
+
+_Result = TypeVar("_Result")
 
 
 class RolloutRequest(NamedTuple):
@@ -109,52 +111,56 @@ class PolicyRunner:
         carried = self._carried.for_call(policy, mask_key)
         return Actor(policy, self._board.layout, self._board.action_layout, carried, self._device)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """After an exception in here, the policy's state is gone, and all envs have to be reset."""
-        if self.is_running:
-            raise RuntimeError("vecrt is already running a policy on these envs")
+    def run(self, work: Callable[[], _Result], referee: Referee | None = None) -> _Result:
+        """Call `work`, which runs a policy. After an exception in it, all envs have to be reset."""
         try:
             self.is_running = True
-            yield
+            self._supervisor.set_referee(referee)
+            result = work()
+            self._stop()
         except BaseException as error:
+            self._stop()  # Not in a `finally`, where Ctrl-C could skip it.
             self._supervisor.demand_reset(f"a policy was being run, and {type(error).__name__} stopped that")
             raise
-        finally:
-            self.is_running = False
+        return result
+
+    def _stop(self) -> None:
+        self.is_running = False
+        self._supervisor.set_referee(None)
 
     def rollout_in_caller(self, request: RolloutRequest, source: Source) -> Rollout:
         actor = self.actor(request.policy, request.mask_key)
-        recording = request.spec.new_recording(self._board.size)
-        job = RolloutJob(request.spec, source, actor, recording, self._device)
-        source.step_task = rolling.step_task(request.spec)
-        with self.running():
-            source.start(protocol.RECALL)
-            act_until_done(source, actor, job)
-            source.check_undisturbed()
-            self._carried = actor.carried()
-            first_state = actor.first_state(events.starts(recording.columns["events",][0]))
-            return self._finish(request.spec, recording, first_state)
+        return self.run(lambda: self._roll_here(request.spec, source, actor))
+
+    def _roll_here(self, spec: RolloutSpec, source: Source, actor: Actor) -> Rollout:
+        recording = spec.new_recording(self._board.size)
+        source.step_task = rolling.step_task(spec)
+        source.start(protocol.RECALL)
+        act_until_done(source, actor, RolloutJob(spec, source, actor, recording, self._device))
+        self._carried = actor.carried()
+        return self._finish(spec, recording, actor.first_state(recording))
 
     def rollout_in_workers(self, request: RolloutRequest) -> Rollout:
-        spec, backend = request.spec, self._supervisor.backend
         orders = self._roll_orders(request)
-        with self.running():
-            self._dispatcher.send_all(protocol.STEP, {}, orders=orders)
-            replies = self._dispatcher.wait_for_all() or {}
-            lanes = sorted(replies)
-            try:
-                shares = [rolling.read_share(replies[lane], spec.steps) for lane in lanes]
-                recordings = [share.recording for share in shares]
-                recording = assembly.side_by_side(
-                    spec, recordings, lambda at, part: backend.release(lanes[at], part)
-                )
-            finally:
-                for lane in lanes:
-                    backend.release(lane)
-            self._carried = Carried.join([share.carried for share in shares])
-            first_state = arrays.map_tree(arrays.concatenated, *[share.first_state for share in shares])
-            return self._finish(spec, recording, first_state)
+        return self.run(lambda: self._roll_there(request.spec, orders))
+
+    def _roll_there(self, spec: RolloutSpec, orders: dict[int, protocol.Order]) -> Rollout:
+        backend = self._supervisor.backend
+        self._dispatcher.send_all(protocol.STEP, {}, orders=orders)
+        replies = self._dispatcher.wait_for_all() or {}
+        lanes = sorted(replies)
+        try:
+            shares = [rolling.read_share(replies[lane], spec.steps) for lane in lanes]
+            recordings = [share.recording for share in shares]
+            recording = assembly.side_by_side(
+                spec, recordings, lambda at, part: backend.release(lanes[at], part)
+            )
+        finally:
+            for lane in lanes:
+                backend.release(lane)
+        self._carried = Carried.join([share.carried for share in shares])
+        first_state = arrays.map_tree(arrays.concatenated, *[share.first_state for share in shares])
+        return self._finish(spec, recording, first_state)
 
     def _roll_orders(self, request: RolloutRequest) -> dict[int, protocol.Order]:
         self._catch_up()

@@ -13,7 +13,6 @@ from vecrt.acting.loop import act_until_done
 from vecrt.acting.recording import Piece, Recording
 from vecrt.acting.rolling import RolloutJob, RolloutSpec
 from vecrt.acting.state import Carried
-from vecrt.batching import events
 from vecrt.batching.batch import Batch
 from vecrt.board import journal as journals
 from vecrt.board import protocol
@@ -136,7 +135,7 @@ class Roller:
             self._inform_rebuilt_envs(self._checkpoint)
         act_until_done(self, self._actor, self._job)
         self._policy.check_unchanged()
-        first_state = self._actor.first_state(events.starts(self._recording.columns["events",][0]))
+        first_state = self._actor.first_state(self._recording)
         self._journal.note(("share", self._recording.pieces, self._actor.carried(), first_state))
 
         return self._journal.as_reply(self._group.report(self._work))

@@ -95,6 +95,5 @@ class Collector:
             self._policy_carried = Carried.nothing(size)
             raise
         self._policy_carried = actor.carried()
-        first_state = actor.first_state(events.starts(recording.columns["events",][0]))
-        rollout = assemble(spec, recording, self._counter, first_state)
+        rollout = assemble(spec, recording, self._counter, actor.first_state(recording))
         return self._device.rollout(envs.layout, rollout) if self._device else rollout
