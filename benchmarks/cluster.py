@@ -136,7 +136,7 @@ def direct() -> None:
             ("CartPole x 64", [cartpole] * 64, 3),
             ("Camera x 8", [camera] * 8, 2),
         ):
-            local = functools.partial(vecrt.AsyncVectorEnv, factories)
+            local = functools.partial(vecrt.AsyncVectorEnv, factories, num_workers=2)  # One for each actor.
             builders = {"direct": on_ray(factories, True), "calls": on_ray(factories, False)}
             rates = compare({"local": lambda local=local: Stepper(local()), **builders}, rounds=11)
             judge(f"{label} on 2 actors: direct / Ray calls", rates["direct"], rates["calls"], target)

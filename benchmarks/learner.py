@@ -1,90 +1,129 @@
-"""vecrt beside a torch policy with default threads, and beside another job."""
+"""vecrt beside a policy, and beside another job. Torch has its default threads.
+
+With --device cuda the networks are on the GPU. The part `waiting` needs EnvPool, from the extra `peers`.
+"""
 
 import functools
 import multiprocessing
 import time
 
-import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from torch import nn
 
 import vecrt
-from benchmarks.report import Calls, compare, faster, judge, run_parts, show
+from benchmarks import acting
+from benchmarks.report import compare, faster, judge, run_parts, show, spread
 from benchmarks.workloads import WORKLOADS
-from vecrt.cli.timing import Stepper
+from vecrt.cli.timing import Limit, Stepper
 
 
-class Policy:
-    """A 256 x 256 perceptron, or for images the usual Atari network."""
-
-    def __init__(self, env) -> None:
-        shape, self._is_discrete = env.observation_space.shape, env.action_space.shape == ()
-        width = int(env.action_space.n) if self._is_discrete else env.action_space.shape[0]
-        layers = [nn.Linear(shape[0], 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, width)]
-        if len(shape) == 3:
-            layers = [
-                nn.Conv2d(4, 32, 8, 4),
-                nn.ReLU(),
-                nn.Conv2d(32, 64, 4, 2),
-                nn.ReLU(),
-                nn.Conv2d(64, 64, 3),
-            ]
-            layers += [nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, width)]
-        self.network = nn.Sequential(*layers)
-
-    def __call__(self, observations: np.ndarray) -> np.ndarray:
-        with torch.inference_mode():
-            outputs = self.network(torch.from_numpy(observations).float()).numpy()
-        return outputs.argmax(1) if self._is_discrete else np.tanh(outputs)
+def _sized(name: str):
+    """A workload such as "Pong x 16", with any number of envs."""
+    env, _, count = name.partition(" x ")
+    workload = next(each for known, each in WORKLOADS.items() if known.startswith(env))
+    return workload._replace(num_envs=int(count))
 
 
-def _setting(name: str):
-    workload = WORKLOADS[name]
-    return [workload.factory] * workload.num_envs, Policy(workload.factory())
+def _batches_on(device: str) -> str | None:
+    """A network on the CPU gets NumPy batches, as it does from Gymnasium."""
+    return None if device == "cpu" else device
 
 
-def _acting(kind, factories, policy) -> Calls:
-    envs = kind(factories)
-    latest = [envs.reset(seed=0)[0]]
-
-    def step() -> None:
-        latest[0] = envs.step(policy(latest[0]))[0]
-
-    return Calls(step, len(factories), envs.close)
-
-
-def policy() -> None:
-    kinds = {"vecrt": vecrt.AsyncVectorEnv, "Sync": SyncVectorEnv, "Async": AsyncVectorEnv}
+def policy(device: str) -> None:
+    ours = functools.partial(vecrt.AsyncVectorEnv, device=_batches_on(device))
+    kinds = {"vecrt": ours, "Sync": SyncVectorEnv, "Async": AsyncVectorEnv}
     for name in ("CartPole x 64", "HalfCheetah x 16", "Pong x 8"):
-        setting = _setting(name)
-        rates = compare(
-            {label: functools.partial(_acting, kind, *setting) for label, kind in kinds.items()}, 11
-        )
+        workload = _sized(name)
+        network = acting.Network(workload, device)
+        builders = {
+            label: functools.partial(acting.stepping, kind, workload, network)
+            for label, kind in kinds.items()
+        }
+        rates = compare(builders, 11)
         judge(
             f"{name} with a policy: vecrt / Gymnasium", rates["vecrt"], faster(rates, "Sync", "Async"), 1.35
         )
         show(rates)
 
 
-def rollout() -> None:
-    def rolling(factories, policy) -> Calls:
-        envs = vecrt.AsyncVectorEnv(factories)
-        envs.reset(seed=0)
-        return Calls(lambda: envs.rollout(policy, 128), 128 * len(factories), envs.close)
-
-    for name, target in (("CartPole x 64", 1.9), ("HalfCheetah x 16", 1.6)):
-        setting = _setting(name)
-        sync = functools.partial(_acting, SyncVectorEnv, *setting)
-        rates = compare({"rollout": functools.partial(rolling, *setting), "Sync": sync}, 11, 0.3)
-        judge(f"{name} with a policy: rollout / Sync", rates["rollout"], rates["Sync"], target)
+def rollout(device: str) -> None:
+    """The workers' copies of the network are on the CPU, whatever the device."""
+    for name, target in (("CartPole x 64", 1.7), ("HalfCheetah x 16", 1.8)):
+        workload = _sized(name)
+        builders = {
+            "rollout": functools.partial(acting.rolling, workload, acting.Network(workload, "cpu"), 128),
+            "Sync": functools.partial(
+                acting.stepping, SyncVectorEnv, workload, acting.Network(workload, device)
+            ),
+        }
+        rates = compare(builders, 21, 0.3)
+        judge(f"{name} with a policy: rollout in the workers / Sync", rates["rollout"], rates["Sync"], target)
         show(rates)
 
 
-def training() -> None:
+def caller(device: str) -> None:
+    """What recording costs: a rollout in the caller, beside the same steps and forward passes alone."""
+    batches = _batches_on(device)
+    for name in ("CartPole x 8", "CartPole x 256", "HalfCheetah x 16", "Pong x 8"):
+        workload = _sized(name)
+        network = acting.Network(workload, device)
+        rolling = functools.partial(acting.rolling, workload, network, 128, batches, where="caller")
+        ours = functools.partial(vecrt.AsyncVectorEnv, device=batches)
+        builders = {
+            "rollout": functools.partial(rolling, overlap=False),
+            "plain loop": functools.partial(acting.stepping, ours, workload, network),
+        }
+        if device != "cpu":
+            builders["overlap"] = functools.partial(rolling, overlap=True)
+        rates = compare(builders, 21, 0.2)
+        judge(
+            f"{name}, time: rollout in the caller / plain loop",
+            rates["plain loop"],
+            rates["rollout"],
+            1.1,
+            most=True,
+        )
+        show(rates)
+
+
+def waiting(device: str) -> None:
+    """A policy that only waits, so the device plays no part."""
+    for name, seconds_a_row, target in (("HalfCheetah x 64", 25e-6, 0.75), ("Pong x 16", 300e-6, 0.8)):
+        workload = _sized(name)
+        waits = acting.Waiting(workload, seconds_a_row)
+        builders = {
+            "overlap": functools.partial(acting.rolling, workload, waits, 128, overlap=True),
+            "Pool": functools.partial(acting.pooling, workload, waits),
+            "step": functools.partial(acting.stepping, vecrt.AsyncVectorEnv, workload, waits),
+            "Limit": functools.partial(Limit, workload.factory, workload.num_envs),
+            "EnvPool": functools.partial(
+                acting.envpool_in_halves, workload, waits
+            ),  # Last: it starts threads.
+        }
+        rates = compare(builders, 15, 0.3)
+        # Of the two, the slower sets the pace: with many cores that is the policy.
+        limit = [min(rate, 1 / seconds_a_row) for rate in rates["Limit"]]
+        for label in ("overlap", "Pool"):
+            judge(f"{name} with a waiting policy: {label} / limit", rates[label], rates["Limit"], target)
+        for label in ("overlap", "Pool"):
+            if name.startswith("HalfCheetah"):
+                judge(f"{name} with a waiting policy: {label} / EnvPool", rates[label], rates["EnvPool"], 1.1)
+            else:
+                print(f"  {label} / EnvPool: {_ratios(rates[label], rates['EnvPool'])}")
+            print(f"  {label} / the slower of the limit and the policy alone: {_ratios(rates[label], limit)}")
+        print(f"  step / limit: {_ratios(rates['step'], rates['Limit'])}")
+        show(rates)
+
+
+def _ratios(rates: list[float], others: list[float]) -> str:
+    return spread([rate / other for rate, other in zip(rates, others)])
+
+
+def training(device: str) -> None:
     """100 gradient steps straight after a rollout, and with no vector env. Both are warmed up."""
-    factories, policy = _setting("CartPole x 64")
-    optimizer, batch = torch.optim.Adam(policy.network.parameters()), torch.randn(512, 4)
+    workload = _sized("CartPole x 64")
+    policy = acting.Network(workload, device)
+    optimizer, batch = torch.optim.Adam(policy.network.parameters()), torch.randn(512, 4, device=device)
 
     def phase() -> float:
         start = time.perf_counter()
@@ -92,13 +131,14 @@ def training() -> None:
             optimizer.zero_grad()
             policy.network(batch).square().mean().backward()
             optimizer.step()
+        batch.sum().item()  # Waits for a GPU.
         return 1 / (time.perf_counter() - start)
 
     beside, alone = [], []
     for _ in range(15):
         phase()
         alone.append(phase())
-        envs = _acting(vecrt.AsyncVectorEnv, factories, policy)
+        envs = acting.stepping(vecrt.AsyncVectorEnv, workload, policy)
         phase()  # The first writes after a fork copy their pages, once.
         envs.run(0.1)
         beside.append(phase())
@@ -134,7 +174,7 @@ def _job(kind, factories, pipe) -> None:
     pipe.send(0)
 
 
-def two_jobs() -> None:
+def two_jobs(device: str) -> None:
     for name in ("CartPole x 64", "HalfCheetah x 16"):
         factories = [WORKLOADS[name].factory] * WORKLOADS[name].num_envs
         kinds = {"vecrt": vecrt.AsyncVectorEnv, "Sync": SyncVectorEnv}
@@ -145,4 +185,4 @@ def two_jobs() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, policy, rollout, training, two_jobs)
+    run_parts(__doc__, policy, rollout, caller, waiting, training, two_jobs, device="cpu")

@@ -65,14 +65,20 @@ def hardware(*packages: str) -> str:
     return ", ".join([machine, f"Python {platform.python_version()}", *versions])
 
 
-def run_parts(description: str | None, *parts: Callable[[], None]) -> None:
-    """The `main` of a script with several parts: it runs those that the command line names, or all."""
+def run_parts(description: str | None, *parts: Callable[..., None], **defaults: str) -> None:
+    """The `main` of a script with several parts: it runs those that the command line names, or all.
+
+    Each of `defaults` is an option, which every part gets as a keyword.
+    """
     known = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", default=list(known), help=" ".join(known))
-    names = parser.parse_args().parts
+    for option, default in defaults.items():
+        parser.add_argument(f"--{option}", default=default)
+    options = vars(parser.parse_args())
+    names = options.pop("parts")
     if unknown := set(names) - set(known):
         parser.error(f"no such part: {', '.join(unknown)}")
     print(hardware())
     for name in names:
-        known[name]()
+        known[name](**options)

@@ -11,6 +11,7 @@ import numpy as np
 
 import vecrt
 from examples import graph_env, shortest_path
+from vecrt.system import native
 
 
 class Task(NamedTuple):
@@ -76,7 +77,7 @@ def random_return(env: graph_env.Hub) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS), help=" ".join(TASKS))
-    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--jobs", type=int, default=native.usable_cores())
     arguments = parser.parse_args()
     with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         futures = {

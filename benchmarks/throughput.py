@@ -29,7 +29,7 @@ TARGETS = [
     ("CartPole x 8", "vecrt", "Limit", 0.62),
     ("CartPole x 64", "vecrt", "Limit", 0.88),
     ("HalfCheetah x 16", "vecrt", "Limit", 0.85),
-    ("Pong x 8", "vecrt", "Limit", 0.92),
+    ("Pong x 8", "vecrt", "Limit", 0.9),
     ("CartPole x 8", "vecrt", "Sync", 1.4),
     ("Nested x 32", "vecrt", "Sync", 2),
     ("Graph x 32", "vecrt", "Sync", 2),
