@@ -361,6 +361,33 @@ def test_an_agents_own_info_named_alive_does_not_make_it_absent():
     assert not infos["alive"].any() and infos["vecrt_alive"].tolist() == [True, False, False]
 
 
+@ways
+def test_info_keys_may_name_vecrts_own_infos(way):
+    with vecrt.AsyncVectorEnv(
+        [Visitors] * 2, autoreset_mode="SameStep", max_restarts=1, num_workers=2
+    ) as envs:
+        envs.reset()
+        alive = [envs.step([0] * 6)[4]["alive"].tolist() for _ in range(7)]
+        envs.reset()
+        infos = envs.rollout(lambda batch: [0] * len(batch["where"]), 7, info_keys=["alive"], **way).infos
+        assert infos["alive"].tolist() == alive
+        envs.processes[0].kill()
+        infos = envs.rollout(lambda batch: [0] * len(batch["where"]), 2, info_keys=["restarted"], **way).infos
+        assert infos["restarted"].tolist() == [[True] * 3 + [False] * 3, [False] * 6]
+
+
+def test_a_collector_refuses_envs_that_were_moved_and_not_put_back():
+    with vecrt.AsyncVectorEnv(counters(2)) as envs:
+        collector = Collector(envs)
+        collector.collect(Age(), 2)
+        states = envs.snapshot()
+        envs.step([0, 0])
+        with pytest.raises(RuntimeError, match="make a new Collector"):
+            collector.collect(Age(), 2)
+        envs.restore(states)
+        assert collector.collect(Age(), 1).observations[:, 2].tolist() == [2, 2, 3, 3]
+
+
 def test_a_pools_statistics_leave_out_a_lost_episode():
     with vecrt.Pool(counters(1, length=4), episode_statistics=True, recycle_steps=7) as pool:
         pool.async_reset()

@@ -62,6 +62,16 @@ def test_agents_have_an_entry_each(make_envs, mode):
         assert (episode.length, episode.terminated) == (6, False)
         assert [last["t"] for last in episode.last] == [6, 5, 6]
         assert [len(observations) for observations in episode.observations] == [7, 7, 7]
+        assert [set(np.flatnonzero(valid)) for valid in episode.valid] == Party.STAYS
+
+
+def test_what_an_absent_agent_was_given_does_not_depend_on_earlier_episodes():
+    scenarios, found = [(0, {"key": key}) for key in range(3)], []
+    for count in (1, 3):
+        with vecrt.AsyncVectorEnv([Party] * count) as envs:
+            episodes = vecrt.run_episodes(envs, Remembers(), scenarios, mask_key="legal", record=True)
+        found.append([episode.actions for episode in episodes])
+    assert_same(*found)
 
 
 def test_last_has_what_only_an_earlier_info_had_and_max_steps_cuts():

@@ -69,6 +69,20 @@ AGENT = """
     def by_decorator(observations):
         return full(observations, weights[0])
 
+    def by_globals(observations):
+        return full(observations, globals()["weights"][0])
+
+    @functools.singledispatch
+    def by_dispatch(observations):
+        return full(observations, weights[0])
+
+    @functools.lru_cache
+    def load():
+        return weights[0]
+
+    def by_cache(observations):
+        return full(observations, load())
+
     class Base:
         gain = 0
 
@@ -109,7 +123,15 @@ def test_it_reads_what_an_imported_module_has_now(agent, context):
         for value in (1, 2):
             agent.weights[0] = agent.config.gain = agent.Base.gain = value
             found = {name: actions_of(envs, getattr(agent, name)) for name in names}
-            assert found == dict.fromkeys(names, {value}) and len(names) == 7
+            assert found == dict.fromkeys(names, {value}) and len(names) == 10
+
+
+def test_what_the_caller_has_deleted_is_gone(agent):
+    agent.ByClass.gain = 5
+    with vecrt.AsyncVectorEnv([lambda: Sampler(box(1), box(1))]) as envs:
+        envs.reset()
+        del agent.ByClass.gain
+        assert actions_of(envs, agent.by_class) == {0}
 
 
 def test_what_cannot_be_carried_is_an_error_where_it_is_read(agent, envs):
@@ -118,6 +140,11 @@ def test_what_cannot_be_carried_is_an_error_where_it_is_read(agent, envs):
     lock = threading.Lock()
     with pytest.raises(TypeError, match="policy` cannot be pickled"):
         envs.rollout(lambda observations: lock, 1)
+    with pytest.raises(TypeError, match="holds the AsyncVectorEnv itself"):
+        envs.rollout(lambda observations: envs.single_action_space.sample(), 1)
+    agent.load()
+    with pytest.raises(TypeError, match="the cache of load"):
+        envs.rollout(agent.by_cache, 1)
     with pytest.raises(TypeError, match="reads Base.train, which cannot be pickled"):
         envs.rollout(agent.needs_lock, 1)
 
@@ -204,6 +231,15 @@ class Difference:
         return actions
 
 
+class Anchor:
+    first = None
+
+    def __call__(self, observations):
+        if self.first is None:
+            self.first = observations
+        return self.first
+
+
 class Schedule(vecrt.Policy):
     calls = 0
 
@@ -212,7 +248,7 @@ class Schedule(vecrt.Policy):
         return observations * (Schedule.calls > 10**6)
 
 
-@pytest.mark.parametrize("kind", [Queue, Difference, Schedule])
+@pytest.mark.parametrize("kind", [Queue, Difference, Anchor, Schedule])
 def test_a_policy_that_remembers_in_itself_is_refused_in_a_worker(kind, envs):
     with pytest.raises(RuntimeError, match="changed itself.*vecrt.Policy"):
         envs.rollout(kind(), 2)

@@ -161,6 +161,20 @@ def test_torch_generators_differ_between_workers_and_calls():
     assert len(set(np.ravel([each.actions for each in rollouts]))) == 8
 
 
+def test_torchs_modes_around_a_rollout_reach_the_workers():
+    def policy(observations):
+        product = torch.as_tensor(observations) @ torch.ones(4, 1, requires_grad=True)
+        return vecrt.Decision(
+            [0], extras={"modes": [[product.requires_grad, product.dtype == torch.bfloat16]]}
+        )
+
+    with vecrt.make_vec("CartPole-v1", 1) as envs:
+        envs.reset(seed=0)
+        with torch.no_grad(), torch.autocast("cpu"):
+            assert envs.rollout(policy, 1).extras["modes"].ravel().tolist() == [False, True]
+        assert envs.rollout(policy, 1).extras["modes"].ravel().tolist() == [True, False]
+
+
 def test_batchnorm_that_learns_in_a_worker_is_refused():
     network = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2))
 

@@ -86,11 +86,16 @@ class Actor:
         starts = events.starts(recording.columns["events",][0])
         return self._states and self._states.restarted(self._states_before, starts)
 
+    def observations_for_policy(self, batch: Batch) -> Any:
+        return (
+            self._device.observations(self._layout, batch.observations)
+            if self._device
+            else batch.observations
+        )
+
     def decide(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:
         """`wanted` marks the rows whose actions are of use, if not all are."""
-        observations = batch.observations
-        if self._device:
-            observations = self._device.observations(self._layout, observations)
+        observations = self.observations_for_policy(batch)
         if isinstance(self._policy, Policy):
             answer = self._ask_with_context(self._policy, observations, batch, masks, wanted)
         else:
@@ -117,6 +122,8 @@ class Actor:
         active = events.active(batch.events)
         if wanted is not None:
             active &= wanted
+        if self._states and batch.agent_flags:  # An agent that is absent at a reset has no start yet.
+            self._states.restart(rows[events.has(batch.events, events.RESET)])
         state = self._states and self._states.read(batch.rows, starts)
         context = Context(rows + self._first_row, starts, active.copy(), state, masks)
         if self._device:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vecrt.batching import events
 from vecrt.batching.batch import Batch
 from vecrt.batching.concatenation import join, stack, take
 from vecrt.batching.layout import Layout
@@ -26,6 +27,7 @@ class Episode:
         observations: With `record`, a batch of `length` + 1, from the reset's to the final one.
         actions: With `record`, a batch of `length`. If a step failed, its action follows those.
         rewards: With `record`, an array of `length`.
+        valid: With `record`, an array of `length` that is false where an agent was absent.
         error: With on_error="record", what the env failed with. All else is then as far as it got.
     """
 
@@ -39,6 +41,7 @@ class Episode:
     observations: Any = field(default=None, repr=False)
     actions: Any = field(default=None, repr=False)
     rewards: Any = field(default=None, repr=False)
+    valid: Any = field(default=None, repr=False)
     error: BaseException | None = None
 
 
@@ -54,6 +57,7 @@ class RowLog:
         self._observations: list[Any] = []  # Batches of one row.
         self._actions: list[list[Any]] = []
         self._rewards: list[Any] = []
+        self._valid: list[bool] = []
 
     def add_result(self, batch: Batch, position: int, is_step: bool) -> None:
         self.info = info_of_row(batch.infos, position) if batch.infos else {}
@@ -64,6 +68,7 @@ class RowLog:
             )
             if is_step:
                 self._rewards.append(batch.rewards[position])
+                self._valid.append(not batch.events[position] & events.VOID)
 
     def add_action(self, leaves: list[Any], position: int) -> None:
         if self._records:
@@ -86,6 +91,7 @@ class RowLog:
             else stack(self._layout, []),
             "actions": self._action_layout.build(actions),
             "rewards": np.array(self._rewards),
+            "valid": np.array(self._valid, np.bool_),
         }
 
 

@@ -14,6 +14,7 @@ from vecrt.acting.recording import Key, Recording
 from vecrt.batching import arrays
 from vecrt.batching.batch import Batch, row_numbers
 from vecrt.batching.concatenation import stack
+from vecrt.batching.flags import FLAG_NAMES, FlagWriter
 from vecrt.batching.graphs import GraphBatch
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
@@ -32,6 +33,7 @@ class RolloutSpec:
     steps: int
     resets_at_once: bool
     info_keys: Sequence[str] = ()
+    marks_autoreset: bool = False  # See `FlagWriter`.
 
     def new_recording(self, size: int) -> Recording:
         """With room for the final observations, if episodes last eight steps or more."""
@@ -70,6 +72,7 @@ class RolloutJob:
         self._rows_left = recording.size
         self._time: Any = 0  # Of the last batch: one number, or one for each row.
         self._extra_names: Any = None
+        self._flags = FlagWriter(spec.marks_autoreset)
         self._packers = {
             position: GraphPacker(leaf.space, leaf.name)
             for position, leaf in enumerate(spec.layout.leaves)
@@ -131,13 +134,16 @@ class RolloutJob:
             was_reset = batch.terminated | batch.truncated
         if was_reset.any() and "final_obs" in batch.infos:
             self._record_finals(batch, was_reset, times[was_reset], rows[was_reset])
-        final_infos = batch.infos.get("final_info")
+        if not self._spec.info_keys:
+            return
+        self._flags.add_flags(batch)
+        final_infos, is_step = batch.infos.get("final_info"), times > 0
         for key in self._spec.info_keys:
             # Where a row was reset, its step's info is the final one. Some batched envs do not set it apart.
-            if final_infos is None:
-                self._record_info(("infos", key), batch.infos, np.True_, times, rows)
+            if final_infos is None or (key.removeprefix("vecrt_") in FLAG_NAMES and key not in final_infos):
+                self._record_info(("infos", key), batch.infos, is_step, times, rows)
             else:
-                self._record_info(("infos", key), batch.infos, ~was_reset, times, rows)
+                self._record_info(("infos", key), batch.infos, is_step & ~was_reset, times, rows)
                 self._record_info(("infos", key), final_infos, was_reset, times, rows)
 
     def _record_finals(self, batch: Batch, ended: np.ndarray, times: np.ndarray, rows: np.ndarray) -> None:

@@ -60,7 +60,7 @@ class States:
 
     def __init__(self, initial: Any, carried: Carried) -> None:
         self._initial = map_tree(_checked_initial, initial)
-        size = len(carried.stale)
+        self._size = size = len(carried.stale)
         if self._fits(carried.state):
             values = map_tree(arrays.converted_like, carried.state, self._initial)
             self.values = self.restarted(map_tree(arrays.copy_of, values), carried.stale)
@@ -85,6 +85,11 @@ class States:
             return array
 
         return map_tree(restart, values, self._initial) if rows.any() else values
+
+    def restart(self, rows: np.ndarray) -> None:
+        chosen = np.zeros(self._size, np.bool_)
+        chosen[rows] = True
+        self.values = self.restarted(self.values, chosen)
 
     def read(self, rows: RowIndex, starts: np.ndarray) -> Any:
         """A copy of the states of `rows`, which the policy may edit."""

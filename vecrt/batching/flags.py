@@ -8,6 +8,7 @@ from vecrt.batching import events
 from vecrt.batching.batch import Batch
 
 _AGENT_FLAGS = ("alive", "terminated", "truncated")
+FLAG_NAMES = ("restarted", "autoreset", *_AGENT_FLAGS)
 
 
 class FlagWriter:

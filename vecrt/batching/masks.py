@@ -74,6 +74,8 @@ class MaskReader:
             masks = read_masks(batch.reset_infos, self._key, masks)
         if self._key not in batch.infos and self._key not in (batch.reset_infos or ()):
             self._check_known(batch)
+        absent_at_reset = events.IDLE | events.RESET  # Such an agent keeps no mask of an earlier episode.
+        masks[batch.events & absent_at_reset == absent_at_reset] = True
         self._is_unknown[batch.rows] = False
         self.latest[batch.rows] = masks
         return masks

@@ -42,6 +42,11 @@ class Plan:
     slots: int
     replaces: bool
 
+    @property
+    def marks_autoreset(self) -> bool:
+        """Then the flags alone do not tell that an env was reset, since agents also end in mid-episode."""
+        return self.kind == "rows" and self.autoreset_mode is AutoresetMode.SAME_STEP
+
 
 class Rows(NamedTuple):
     """A copy of some rows of one slot: an array for each column, and a list for each ragged leaf."""

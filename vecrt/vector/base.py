@@ -4,7 +4,7 @@ import errno
 import functools
 import multiprocessing.util
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 from gymnasium import Space
@@ -134,7 +134,7 @@ class Base:
         self._dispatcher = Dispatcher(self._supervisor, self._lender, self._pinned, self._lists_infos)
         self._runner = PolicyRunner(self._supervisor, self._dispatcher, self._device)
         self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
-        self._flags = FlagWriter(plan.kind == "rows" and plan.autoreset_mode is AutoresetMode.SAME_STEP)
+        self._flags = FlagWriter(plan.marks_autoreset)
         self.num_envs, self.agents = plan.edges[-1], plan.agents
         self._count, self._signatures = len(found), [own.signature for own in found]
         self._lane_of = [LANES * worker for worker, span in enumerate(self._supervisor.spans) for _ in span]
@@ -151,6 +151,12 @@ class Base:
         self.render_mode = render_mode
         self._processes = self._supervisor.backend.processes()
         self._was_reset = False
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"it holds the {type(self).__name__} itself, which cannot be copied: keep what is needed of "
+            "that, such as a space, in a variable of its own"
+        )
 
     def __enter__(self) -> Self:
         return self

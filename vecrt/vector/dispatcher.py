@@ -141,7 +141,7 @@ class Dispatcher:
     def slots_of(self, rows: RowIndex) -> np.ndarray:
         return self._board.slots[rows if self._has_single_rows else self.env_of_row[rows]]
 
-    def latest(self, column: str, rows: RowIndex) -> np.ndarray:
+    def latest(self, column: str | int, rows: RowIndex) -> np.ndarray:
         """A column of the last results of rows that are with the caller."""
         if self._next_slots is None:
             return self._board.columns[column][self._slot, rows]

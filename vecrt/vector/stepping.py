@@ -21,6 +21,11 @@ def latest_events(envs: VectorEnv[Any, Any, Any]) -> np.ndarray | None:
     return inner._dispatcher.latest("events", slice(0, inner.num_envs)).copy()
 
 
+def _observed_bytes(envs: AsyncVectorEnv) -> list[bytes]:
+    rows = slice(0, envs.num_envs)
+    return [envs._dispatcher.latest(number, rows).tobytes() for number in range(len(envs._board.leaves))]
+
+
 class SteppedEnvs:
     """Resets `envs` with `seed`. With autoreset disabled, it resets an env that ends at once.
 
@@ -41,6 +46,23 @@ class SteppedEnvs:
             found = np.full(envs.num_envs, events.RESET | events.FRESH | events.VOID, np.uint8)
         no_flags = np.zeros(envs.num_envs, np.bool_)
         self.last = Batch(self._rows, observations, np.zeros(envs.num_envs), no_flags, no_flags, found, infos)
+        self.note_place()
+
+    def note_place(self) -> None:
+        """Remember where the envs stand, for `check_place`."""
+        inner = self._envs.unwrapped
+        if isinstance(inner, AsyncVectorEnv) and not inner.closed:
+            self._place = inner._dispatcher.sends, _observed_bytes(inner)
+
+    def check_place(self) -> None:
+        """Raise if something else has moved the envs, and has not put them back."""
+        inner = self._envs.unwrapped
+        if not isinstance(inner, AsyncVectorEnv) or inner.closed or inner._dispatcher.sends == self._place[0]:
+            return
+        if not self._place[1] or _observed_bytes(inner) != self._place[1]:
+            raise RuntimeError(
+                "the envs have been stepped or reset since the last `collect`: make a new Collector"
+            )
 
     def receive(self) -> Batch:
         return self.last

@@ -52,7 +52,9 @@ class _Checkpoint(NamedTuple):
 
 def spec_for(board: Board, steps: int, info_keys: tuple[str, ...]) -> RolloutSpec:
     resets_at_once = board.plan.autoreset_mode is not AutoresetMode.NEXT_STEP
-    return RolloutSpec(board.layout, board.action_layout, steps, resets_at_once, info_keys)
+    return RolloutSpec(
+        board.layout, board.action_layout, steps, resets_at_once, info_keys, board.plan.marks_autoreset
+    )
 
 
 def step_task(spec: RolloutSpec) -> int:
@@ -134,7 +136,7 @@ class Roller:
         if self._checkpoint:
             self._inform_rebuilt_envs(self._checkpoint)
         act_until_done(self, self._actor, self._job)
-        self._policy.check_unchanged()
+        self._policy.check_unchanged(self._actor.observations_for_policy(self._last_batch))
         first_state = self._actor.first_state(self._recording)
         self._journal.note(("share", self._recording.pieces, self._actor.carried(), first_state))
 
@@ -166,6 +168,7 @@ class Roller:
         else:
             batch = self._reader.read(self._slot, self._rows)
         batch.rows = slice(0, self._size)
+        self._last_batch = batch
         return batch
 
     def send(self, batch: Batch, actions: Any, wanted: np.ndarray | None) -> None:

@@ -65,12 +65,13 @@ class Collector:
 
     @property
     def transient(self) -> tuple[Any, ...]:
-        """Where it stands, to be pickled beside a snapshot of the envs."""
+        """Where it stands, to be pickled beside a snapshot of the envs. Restore those before setting it."""
         return self._envs.last, self._counter, self._policy_carried, self.carried
 
     @transient.setter
     def transient(self, values: tuple[Any, ...]) -> None:
         self._envs.last, self._counter, self._policy_carried, self.carried = values
+        self._envs.note_place()
 
     def collect(
         self, act: Policy | Callable[[Any, Any], Any], steps: int, *, info_keys: Sequence[str] = ()
@@ -80,6 +81,7 @@ class Collector:
         check_count("steps", steps, 1, optional=False)
         policy = act if isinstance(act, Policy) else _Function(act)
         envs = self._envs
+        envs.check_place()
         resets_at_once = envs.mode is not AutoresetMode.NEXT_STEP
         spec = RolloutSpec(
             envs.layout, self._action_layout, steps, resets_at_once, checked_info_keys(info_keys)
@@ -94,6 +96,8 @@ class Collector:
             self._counter.forget(slice(0, size))
             self._policy_carried = Carried.nothing(size)
             raise
+        finally:
+            envs.note_place()
         self._policy_carried = actor.carried()
         rollout = assemble(spec, recording, self._counter, actor.first_state(recording))
         return self._device.rollout(envs.layout, rollout) if self._device else rollout

@@ -71,9 +71,9 @@ class LocalTrainer:
 
     def set_transient(self, values: tuple[Any, ...]) -> None:
         states, collected, self._log.latest, self.agent.transient = values
+        self._envs.restore(states)
         mask_key, has_agents = self.agent.parameters.mask_key, bool(self._envs.agents)
         self._collector.transient = migrations.collector_transient(collected, mask_key, has_agents)
-        self._envs.restore(states)
 
     def close(self) -> None:
         self._envs.close()

@@ -1,5 +1,6 @@
 """A worker's copy of a policy, for one rollout."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -13,7 +14,8 @@ import numpy as np
 from vecrt.acting.policy import AnyPolicy, Context, Policy
 from vecrt.batching import arrays, pickling
 from vecrt.worker.policies import generators
-from vecrt.worker.policies.sending import Patch
+from vecrt.worker.policies.modes import TorchModes
+from vecrt.worker.policies.sending import CACHED_FUNCTION, Patch
 
 _ABSENT = object()
 _CHANGED = (
@@ -35,7 +37,11 @@ class PolicyCopy:
         self._patches: list[Patch] = []
         while patches := unpickler.load():
             self._patches += patches
-        self._first_arguments: tuple[Any, ...] | None = None
+        for owner, names in unpickler.load():  # What the caller has deleted since the worker started.
+            gone = [name for name in vars(owner).keys() - names if not name.startswith("__")]
+            self._patches += [(owner, x, _ABSENT) for x in gone if not isinstance(vars(owner)[x], ModuleType)]
+        self._modes: TorchModes | None = unpickler.load()
+        self._context: tuple[Context, ...] | None = None  # Of its first call, if it takes one.
         self._digest_before = self._digest()
 
     def runnable(self) -> AnyPolicy:
@@ -45,8 +51,8 @@ class PolicyCopy:
         return self._with_patches(lambda: self._policy.initial_state())
 
     def act(self, *arguments: Any) -> Any:
-        if self._first_arguments is None:
-            self._first_arguments = copy.deepcopy(arguments)
+        if self._context is None:
+            self._context = copy.deepcopy(arguments[1:])
         if isinstance(self._policy, Policy):
             return self._with_patches(lambda: self._policy.act(*arguments))
         return self._with_patches(lambda: self._policy(*arguments))
@@ -55,19 +61,23 @@ class PolicyCopy:
         """The envs share the patched classes and modules, and go on seeing them as they were."""
         theirs = _exchange(self._patches)
         try:
-            return call()
+            if self._modes is None:
+                return call()
+            with contextlib.ExitStack() as stack:
+                self._modes.enter(stack)
+                return call()
         finally:
             self._patches = _exchange(theirs)
 
-    def check_unchanged(self) -> None:
+    def check_unchanged(self, observations: Any) -> None:
         """Raise if the policy remembers something of this rollout, which the next would not.
 
         Many a policy writes to itself and remembers nothing: it builds something at its first call, or keeps
-        its last distribution, as Stable-Baselines3's do. Given the same batch and the same random numbers,
-        such a policy answers as a new copy does, and is then equal to it.
+        its last distribution, as Stable-Baselines3's do. Given the next `observations` and the same random
+        numbers, such a policy answers as a new copy does, and is then equal to it.
         """
         digest = self._digest()
-        if self._first_arguments is None or (digest is not None and digest == self._digest_before):
+        if self._context is None or (digest is not None and digest == self._digest_before):
             return
         new = PolicyCopy(self._data, self._stream)
         for number, generator in self._generators.items():
@@ -75,7 +85,7 @@ class PolicyCopy:
         digests = []
         for each in (self, new):
             with generators.global_generators_put_back():
-                answer = each.act(*copy.deepcopy(self._first_arguments))
+                answer = each.act(*copy.deepcopy((observations, *self._context)))
             digests.append(each._digest(answer))
         if digests[0] is None or digests[0] != digests[1]:
             raise RuntimeError(_CHANGED)
@@ -140,7 +150,11 @@ class _Digester(pickling.Pickler):
         data: Any
         if value is None or isinstance(value, str | bytes | int | float):
             data = ascii(value).encode()
-        elif isinstance(value, type | ModuleType) or generators.is_generator(value):
+        elif (
+            value is _ABSENT
+            or isinstance(value, type | ModuleType | CACHED_FUNCTION)
+            or generators.is_generator(value)
+        ):
             data = b"-"
         elif type(value) is np.ndarray and value.dtype.kind in "biufc":
             data = np.ascontiguousarray(value)

@@ -9,6 +9,7 @@ which are in place only while the policy runs.
 import dis
 import enum
 import functools
+import importlib.metadata
 import importlib.util
 import io
 import os
@@ -16,22 +17,27 @@ import site
 import sys
 import sysconfig
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import gymnasium
 
 from vecrt.batching import pickling
 from vecrt.worker.policies import generators
+from vecrt.worker.policies.modes import TorchModes
 
 Patch = tuple[type | ModuleType, str, Any]  # The owner, the attribute's name and its value.
 
-_FRAMEWORKS = ("vecrt", "torch", "numpy", "gymnasium", *sys.stdlib_module_names)
-_LOOKS_UP_NAMES = {"getattr", "vars", "__dict__"}  # Code that has these may read any attribute of a module.
+CACHED_FUNCTION = type(functools.cache(print))
+_LOOKS_UP_NAMES = {"getattr", "vars", "globals", "__dict__"}  # Such code may read any attribute of a module.
 
 
 def dumps(policy: Any) -> bytes:
-    """Return one pickle of the policy, then pickles of lists of patches, and then one of an empty list."""
+    """Return several pickles in a row.
+
+    They are of the policy, of lists of patches that end with an empty one, of each patched class or module
+    with the names that it has, and of the torch modes.
+    """
     try:
         return _Sender(policy, tries_first=False).dump_all()
     except Exception:
@@ -56,7 +62,6 @@ class _Sender(pickling.Pickler):
         super().__init__(self._file)
         self._policy = policy
         self._tries_first = tries_first
-        self._package = _package_of(policy)
         self._seeds: dict[int, tuple[Any, tuple[int, generators.Seed]]] = {}  # It keeps each id in use.
         self._owners: dict[int, type | ModuleType] = {}
         self._names: set[str] = set()  # Every name in the code that has been pickled.
@@ -67,6 +72,8 @@ class _Sender(pickling.Pickler):
         while patches := list(self._new_patches()):
             self.dump(patches)
         self.dump([])
+        self.dump([(owner, set(vars(owner))) for owner in self._owners.values()])
+        self.dump(TorchModes.capture())
         return self._file.getvalue()
 
     def persistent_id(self, value: Any) -> tuple[int, generators.Seed] | None:
@@ -79,32 +86,33 @@ class _Sender(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
             # A decorator's wrapper has the library's globals, and the name of the user's module.
-            if self._is_own(value.__module__) or self._is_own(value.__globals__.get("__name__")):
-                self._note_code(value.__code__, value.__globals__.get("__package__"))
-                return self._dynamic_function_reduce(value)
+            if _is_own(value.__module__) or _is_own(value.__globals__.get("__name__")):
+                return self._reduce_function(value)
+        elif isinstance(value, CACHED_FUNCTION) and _is_own(value.__module__):
+            return _reduce_cached(value)
         elif isinstance(value, type) and not issubclass(value, enum.Enum):
-            self._owners.update({id(base): base for base in value.__mro__ if self._is_own(base.__module__)})
-        elif isinstance(value, ModuleType):
+            self._owners.update({id(base): base for base in value.__mro__ if _is_own(base.__module__)})
+        elif isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             self._note_module(value.__name__)
+            if type(value) is not ModuleType:  # Such as `torch.backends.cudnn`.
+                return importlib.import_module, (value.__name__,)
         elif isinstance(value, gymnasium.Space):
             _ = value.np_random  # A space makes its generator at its first use.
         return super().reducer_override(value)
 
-    def _is_own(self, module: str | None) -> bool:
-        """Whether a module is the user's: it is not installed, or it is in the policy's own package."""
-        package = (module or "__main__").partition(".")[0]
-        if package in ("__main__", self._package):
-            return True
-        if package == "vecrt" or package in sys.builtin_module_names:
-            return False
-        loaded = sys.modules.get(module or "")
-        path = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", ())), None)
-        if not isinstance(path, str):
-            return loaded is None and package not in _FRAMEWORKS
-        return os.path.isabs(path) and not _is_installed(path)
+    def _reduce_function(self, function: FunctionType) -> Any:
+        variants = getattr(function, "registry", None) if hasattr(function, "dispatch") else None
+        for each in [function] if variants is None else variants.values():
+            if isinstance(each, FunctionType):
+                self._note_code(each.__code__, each.__globals__.get("__package__"))
+        if variants is None and "globals" not in _names_in(function.__code__)[0]:
+            return self._dynamic_function_reduce(function)
+        # A function of `singledispatch`, or one that looks its globals up, works only in its module.
+        self._note_module(function.__module__)
+        return super().reducer_override(function)
 
     def _note_module(self, name: str) -> None:
-        if name in sys.modules and self._is_own(name):
+        if name in sys.modules and _is_own(name):
             self._owners[id(sys.modules[name])] = sys.modules[name]
 
     def _note_code(self, code: CodeType, package: str | None) -> None:
@@ -126,7 +134,7 @@ class _Sender(pickling.Pickler):
     def _may_be_read(self, owner: type | ModuleType, name: str, value: Any) -> bool:
         if isinstance(owner, ModuleType):
             return not name.startswith("__") and (name in self._names or bool(self._names & _LOOKS_UP_NAMES))
-        if isinstance(value, FunctionType | property | classmethod | staticmethod):
+        if isinstance(value, FunctionType | property | classmethod | staticmethod | CACHED_FUNCTION):
             return True  # A library may call any method, as torch calls `forward`.
         return not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__")
 
@@ -141,12 +149,45 @@ class _Sender(pickling.Pickler):
         return value
 
 
-def _package_of(policy: Any) -> str | None:
-    while isinstance(policy, functools.partial):
-        policy = policy.func
-    source = policy if isinstance(policy, FunctionType | MethodType) else type(policy)
-    package = (source.__module__ or "").partition(".")[0]
-    return None if package in _FRAMEWORKS else package
+def _reduce_cached(function: Any) -> Any:
+    if function.cache_info().currsize:
+        raise TypeError(
+            f"it reads the cache of {function.__qualname__}, which cannot be copied. Call its "
+            "`cache_clear()`, or keep the value in a global"
+        )
+    return _cached, (function.__wrapped__, function.cache_parameters())
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_own(module: str | None) -> bool:
+    """Whether a module is the user's: it is not installed, or it was installed from a folder or from git."""
+    package = (module or "__main__").partition(".")[0]
+    if package == "__main__":
+        return True
+    if package == "vecrt" or package in sys.builtin_module_names:
+        return False
+    loaded = sys.modules.get(module or "")
+    if loaded is None:
+        return package not in sys.modules
+    path = getattr(loaded, "__file__", None) or next(iter(getattr(loaded, "__path__", ())), None)
+    if not isinstance(path, str) or not os.path.isabs(path):
+        return False
+    return not _is_installed(path) or package in _packages_from_folders()
+
+
+@functools.cache
+def _packages_from_folders() -> set[str]:
+    """Installers record the origin of a package that is from no index (PEP 610). Conda builds all so."""
+    packages: set[str] = set()
+    for distribution in importlib.metadata.distributions():
+        origin = distribution.read_text("direct_url.json") or ""
+        is_from_source = "dir_info" in origin or "vcs_info" in origin
+        if is_from_source and "conda" not in (distribution.read_text("INSTALLER") or ""):
+            packages.update(file.parts[0].removesuffix(".py") for file in distribution.files or ())
+    return packages
 
 
 @functools.cache
