@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import pickle
 import zlib
@@ -31,7 +32,7 @@ class PolicyCopy:
     def __init__(self, data: bytes, stream: tuple[int, ...]) -> None:
         self._data = data
         self._stream = stream
-        self._generators: dict[int, Any] = {}
+        self._generators: list[Any] = []
         unpickler = _Unpickler(data, stream, self._generators)
         self._policy = unpickler.load()
         self._patches: list[Patch] = []
@@ -80,8 +81,8 @@ class PolicyCopy:
         if self._context is None or (digest is not None and digest == self._digest_before):
             return
         new = PolicyCopy(self._data, self._stream)
-        for number, generator in self._generators.items():
-            generators.copy_state(generator, new._generators[number])
+        for used, unused in zip(self._generators, new._generators):
+            generators.copy_state(used, unused)
         digests = []
         for each in (self, new):
             with generators.global_generators_put_back():
@@ -90,14 +91,14 @@ class PolicyCopy:
         if digests[0] is None or digests[0] != digests[1]:
             raise RuntimeError(_CHANGED)
 
-    def _digest(self, answer: Any = None) -> int | None:
-        """A checksum of all that the policy holds but its generators, or None if that cannot be pickled."""
-        digester = _Digester()
+    def _digest(self, answer: Any = None) -> bytes | None:
+        """A summary of all that the policy holds but its generators, or None if that cannot be pickled."""
+        file = io.BytesIO()
         try:
-            digester.dump((self._policy, [value for _, _, value in self._patches], answer))
+            _Digester(file).dump((self._policy, [value for _, _, value in self._patches], answer))
         except Exception:
             return None
-        return digester.checksum
+        return file.getvalue()
 
 
 class _Patched(Policy):
@@ -127,40 +128,37 @@ def _exchange(patches: list[Patch]) -> list[Patch]:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, stream: tuple[int, ...], made: dict[int, Any]) -> None:
+    """It makes each generator for `stream`, and adds it to `made`."""
+
+    def __init__(self, data: bytes, stream: tuple[int, ...], made: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._stream = stream
         self._made = made
 
-    def persistent_load(self, drawn: tuple[int, generators.Seed]) -> Any:
-        number, seed = drawn
-        if number not in self._made:
-            self._made[number] = generators.make_generator(seed, self._stream)
-        return self._made[number]
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return (
+            functools.partial(_make_generator, self._stream, self._made)
+            if found is generators.make_generator
+            else found
+        )
+
+
+def _make_generator(stream: tuple[int, ...], made: list[Any], seed: generators.Seed) -> Any:
+    made.append(generators.make_generator(seed, stream))
+    return made[-1]
 
 
 class _Digester(pickling.Pickler):
-    """It sums up the values that pickling meets. The pickle itself would differ between equal copies."""
+    """Its pickle serves only to compare: it has a checksum for each array, and nothing for a generator."""
 
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.checksum = 0
-
-    def persistent_id(self, value: Any) -> int | None:
-        data: Any
-        if value is None or isinstance(value, str | bytes | int | float):
-            data = ascii(value).encode()
-        elif (
-            value is _ABSENT
-            or isinstance(value, type | ModuleType | CACHED_FUNCTION)
-            or generators.is_generator(value)
-        ):
-            data = b"-"
-        elif type(value) is np.ndarray and value.dtype.kind in "biufc":
-            data = np.ascontiguousarray(value)
-        elif arrays.is_tensor(value) and str(getattr(value, "layout", "")) == "torch.strided":
-            data = np.ascontiguousarray(arrays.to_numpy(value.dequantize() if value.is_quantized else value))
-        else:
-            return None
-        self.checksum = zlib.crc32(data, self.checksum)
-        return 0
+    def reducer_override(self, value: Any) -> Any:
+        if value is str:
+            return NotImplemented
+        if isinstance(value, type | ModuleType | CACHED_FUNCTION) or generators.is_generator(value):
+            return str, (getattr(value, "__name__", ""),)
+        if arrays.is_tensor(value) and str(getattr(value, "layout", "")) == "torch.strided":
+            value = arrays.to_numpy(value.dequantize() if value.is_quantized else value)
+        if type(value) is np.ndarray and value.dtype.kind in "biufc":
+            return str, (f"{value.shape} {zlib.crc32(np.ascontiguousarray(value).data)}",)
+        return super().reducer_override(value)

@@ -62,7 +62,6 @@ class _Sender(pickling.Pickler):
         super().__init__(self._file)
         self._policy = policy
         self._tries_first = tries_first
-        self._seeds: dict[int, tuple[Any, tuple[int, generators.Seed]]] = {}  # It keeps each id in use.
         self._owners: dict[int, type | ModuleType] = {}
         self._names: set[str] = set()  # Every name in the code that has been pickled.
         self._patched: set[tuple[int, str]] = set()
@@ -76,14 +75,9 @@ class _Sender(pickling.Pickler):
         self.dump(TorchModes.capture())
         return self._file.getvalue()
 
-    def persistent_id(self, value: Any) -> tuple[int, generators.Seed] | None:
-        if not generators.is_generator(value):
-            return None
-        if id(value) not in self._seeds:
-            self._seeds[id(value)] = value, (len(self._seeds), generators.draw_seed(value))
-        return self._seeds[id(value)][1]
-
     def reducer_override(self, value: Any) -> Any:
+        if generators.is_generator(value):
+            return generators.make_generator, (generators.draw_seed(value),)
         if isinstance(value, FunctionType):
             # A decorator's wrapper has the library's globals, and the name of the user's module.
             if _is_own(value.__module__) or _is_own(value.__globals__.get("__name__")):
@@ -106,7 +100,10 @@ class _Sender(pickling.Pickler):
             if isinstance(each, FunctionType):
                 self._note_code(each.__code__, each.__globals__.get("__package__"))
         if variants is None and "globals" not in _names_in(function.__code__)[0]:
-            return self._dynamic_function_reduce(function)
+            reduced = self._dynamic_function_reduce(function)
+            _, slots = reduced[2]
+            slots["__annotations__"] = {}  # The policy does not read the classes that they name.
+            return reduced
         # A function of `singledispatch`, or one that looks its globals up, works only in its module.
         self._note_module(function.__module__)
         return super().reducer_override(function)
