@@ -28,7 +28,9 @@
 enum { SKIP, STEP, STEP_AND_RESET, STEP_ONLY }; /* Tasks; board/protocol.py has the others. */
 enum { LANES = 2 };
 enum { PHASE, INDEX };                        /* The cells of worker/progress.py. */
-enum { PHASE_STEP = 6, ACTION_SENT = 255 };
+enum { PHASE_STEP = 6, PHASE_RESET = 7, ACTION_SENT = 255 };
+enum { FRESH = 1, IDLE = 2, VOID = 4, RESET = 8, OVER = 16 }; /* batching/events.py */
+enum { TERMINATED, TRUNCATED, ENDED, EVENTS };                /* The Stepper's `flags`. */
 enum { INFO_KEYS = 248, INFO_VALUES = 16 };
 
 /* One env's flat info of numbers. Each key is a type character, its UTF-8 and a zero. */
@@ -289,7 +291,7 @@ static PyTypeObject SignalsType = {
 
 /* ------------------------------------------------------------------------------------------- Stepper */
 
-static PyObject *direct_name;
+static PyObject *direct_name, *direct_reset_name, *state_name; /* Of a worker/record.py. */
 static PyArray_Descr *scalar_dtypes[11]; /* Those of `SCALAR_CODES`. */
 static const char SCALAR_CODES[] = "dfliBbhHIL?";
 
@@ -406,8 +408,10 @@ static bool store_reward(double *target, PyObject *reward) {
     return false;
 }
 
-static bool is_false(PyObject *flag) {
-    return flag == Py_False || (Py_TYPE(flag) == &PyBoolArrType_Type && !PyObject_IsTrue(flag));
+/* Returns 0 or 1, or -1 for a flag that is no bool. */
+static int read_flag(PyObject *flag) {
+    if (PyBool_Check(flag)) return flag == Py_True;
+    return Py_TYPE(flag) == &PyBoolArrType_Type ? PyObject_IsTrue(flag) : -1;
 }
 
 /* For actions, a leaf of the `shape` is a list: its cells by row, its dtype codes by env, and its own shape.
@@ -442,48 +446,86 @@ static PyObject *load_action(PyObject *shape, PyObject *dtypes, npy_intp row) {
 /* The arrays start at the group's first env, and each env has one row. */
 typedef struct {
     HEAD PyObject *observation, *action, *dtypes, *rewards, *flags, *infos;
+    PyObject *running, *ended; /* Two of an env's states. */
+    int step_resets;           /* Whether STEP resets an env at once if its episode ends. */
     uint8_t *tasks, *slots;
     double *seconds;
     volatile int64_t *progress;
     npy_intp count;
 } Stepper;
 
-static bool store_result(Stepper *self, npy_intp index, PyObject *result) {
-    if (!PyTuple_CheckExact(result) || PyTuple_GET_SIZE(result) != 5) return false;
-    if (!is_false(ITEM(result, 2)) || !is_false(ITEM(result, 3))) return false;
+/* The Python that takes over from the core: for a whole task, after a step, and after a reset. */
+typedef struct {
+    PyObject *advance, *finish_step, *finish_reset;
+} General;
+
+static bool store_row(Stepper *self, npy_intp index, PyObject *observation, PyObject *given_info,
+                      const char flags[4]) {
     npy_intp slot = self->slots[index];
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->flags); i++)
-        *cell(ITEM(self->flags, i), slot, index) = 0;
+    for (int i = TERMINATED; i <= EVENTS; i++) *cell(ITEM(self->flags, i), slot, index) = flags[i];
     Info *info = (Info *)cell(self->infos, slot, index);
     if (info->size) info->size = 0; /* Only reading leaves the page untouched. */
-    return store_reward((double *)cell(self->rewards, slot, index), ITEM(result, 1)) &&
-           store_observation(self->observation, slot, index, ITEM(result, 0)) &&
-           store_info(info, ITEM(result, 4));
+    return store_observation(self->observation, slot, index, observation) && store_info(info, given_info);
 }
 
-/* Returns a new reference, or NULL after an error. */
-static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, PyObject *general, PyObject *finish) {
-    bool is_step = self->tasks[index] <= STEP_ONLY;
-    PyObject *step = is_step ? PyObject_GetAttr(env, direct_name) : Py_NewRef(Py_None);
-    if (!step) return NULL;
-    PyObject *action = step == Py_None ? NULL : load_action(self->action, self->dtypes, index), *result;
-    if (!action) {
-        Py_DECREF(step);
-        return PyErr_Occurred() ? NULL : PyObject_CallOneArg(general, env);
+static double *reward_cell(Stepper *self, npy_intp index) {
+    return (double *)cell(self->rewards, self->slots[index], index);
+}
+
+/* This and the next two return a new reference, or NULL after an error. */
+static PyObject *store_step(Stepper *self, npy_intp index, PyObject *env, PyObject *result, General *general) {
+    if (PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5) {
+        int terminated = read_flag(ITEM(result, 2)), truncated = read_flag(ITEM(result, 3));
+        bool ends = terminated || truncated;
+        bool waits = self->tasks[index] == STEP_ONLY || (self->tasks[index] == STEP && !self->step_resets);
+        const char flags[] = {(char)terminated, (char)truncated, ends, ends ? OVER | FRESH | IDLE : 0};
+        if (terminated >= 0 && truncated >= 0 && (waits || !ends) &&
+            store_reward(reward_cell(self, index), ITEM(result, 1)) &&
+            store_row(self, index, ITEM(result, 0), ITEM(result, 4), flags))
+            return ends && PyObject_SetAttr(env, state_name, self->ended) ? NULL : Py_NewRef(Py_None);
     }
-    self->progress[PHASE] = PHASE_STEP;
-    result = PyObject_CallOneArg(step, action);
-    Py_DECREF(step);
-    Py_DECREF(action);
-    if (result && !store_result(self, index, result))
-        Py_SETREF(result, PyObject_CallFunctionObjArgs(finish, env, result, NULL));
+    return PyObject_CallFunctionObjArgs(general->finish_step, env, result, NULL);
+}
+
+static PyObject *store_reset(Stepper *self, npy_intp index, PyObject *env, PyObject *result, General *general) {
+    const char flags[] = {false, false, false, RESET | FRESH | VOID};
+    *reward_cell(self, index) = 0;
+    if (PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 2 &&
+        store_row(self, index, ITEM(result, 0), ITEM(result, 1), flags))
+        return PyObject_SetAttr(env, state_name, self->running) ? NULL : Py_NewRef(Py_None);
+    return PyObject_CallFunctionObjArgs(general->finish_reset, env, result, NULL);
+}
+
+static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, General *general) {
+    if (self->tasks[index] > STEP_ONLY) return PyObject_CallOneArg(general->advance, env);
+    PyObject *state = PyObject_GetAttr(env, state_name);
+    if (!state) return NULL;
+    bool has_ended = state == self->ended;
+    Py_DECREF(state);
+    PyObject *call = PyObject_GetAttr(env, has_ended ? direct_reset_name : direct_name), *action, *result = NULL;
+    if (!call) return NULL;
+    if (call != Py_None && has_ended) {
+        self->progress[PHASE] = PHASE_RESET;
+        if ((result = PyObject_CallNoArgs(call))) Py_SETREF(result, store_reset(self, index, env, result, general));
+    } else if (call != Py_None && (action = load_action(self->action, self->dtypes, index))) {
+        self->progress[PHASE] = PHASE_STEP;
+        result = PyObject_CallOneArg(call, action);
+        Py_DECREF(action);
+        if (result) Py_SETREF(result, store_step(self, index, env, result, general));
+    } else if (!PyErr_Occurred()) {
+        result = PyObject_CallOneArg(general->advance, env);
+    }
+    Py_DECREF(call);
     return result;
 }
 
 static PyObject *stepper_run(Stepper *self, PyObject *args) {
-    PyObject *envs, *general, *finish;
+    PyObject *envs;
+    General general;
     Py_ssize_t start, stride;
-    if (!PyArg_ParseTuple(args, "O!nnOO", &PyList_Type, &envs, &start, &stride, &general, &finish)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!nn(OOO)", &PyList_Type, &envs, &start, &stride, &general.advance,
+                          &general.finish_step, &general.finish_reset))
+        return NULL;
     if (start < 0 || stride < 1 || PyList_GET_SIZE(envs) != self->count)
         return PyErr_Format(PyExc_ValueError, "other envs");
     double before = now();
@@ -491,7 +533,7 @@ static PyObject *stepper_run(Stepper *self, PyObject *args) {
         if (self->tasks[index] == SKIP) continue;
         self->progress[INDEX] = index;
         PyObject *env = Py_NewRef(PyList_GET_ITEM(envs, index));
-        PyObject *result = advance(self, index, env, general, finish);
+        PyObject *result = advance(self, index, env, &general);
         Py_DECREF(env);
         if (!result) return NULL;
         Py_DECREF(result);
@@ -506,10 +548,10 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Stepper *self = create(type, args);
     PyArrayObject *tasks, *slots, *seconds, *progress;
     PyTypeObject *array = &PyArray_Type, *tuple = &PyTuple_Type;
-    if (!self ||
-        !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!", &self->observation, &self->action, tuple, &self->dtypes,
-                          array, &self->rewards, tuple, &self->flags, array, &self->infos, array, &tasks,
-                          array, &slots, array, &seconds, array, &progress)) {
+    if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!OOp", &self->observation, &self->action, tuple,
+                                   &self->dtypes, array, &self->rewards, tuple, &self->flags, array,
+                                   &self->infos, array, &tasks, array, &slots, array, &seconds, array, &progress,
+                                   &self->running, &self->ended, &self->step_resets)) {
         Py_XDECREF(self);
         return NULL;
     }
@@ -523,7 +565,7 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 
 static PyMethodDef stepper_methods[] = {
     {"run", METHOD(stepper_run), METH_VARARGS,
-     "run(envs, start, stride, general, finish): do the tasks of every `stride`th env from `start`."},
+     "run(envs, start, stride, general): do the tasks of every `stride`th env from `start`."},
     {0},
 };
 
@@ -780,7 +822,10 @@ PyMODINIT_FUNC PyInit__core(void) {
     import_array();
     for (int i = 0; SCALAR_CODES[i]; i++)
         if (!(scalar_dtypes[i] = PyArray_DescrFromType(SCALAR_CODES[i]))) return NULL;
-    if (!(direct_name = PyUnicode_InternFromString("direct"))) return NULL;
+    if (!(direct_name = PyUnicode_InternFromString("direct")) ||
+        !(direct_reset_name = PyUnicode_InternFromString("direct_reset")) ||
+        !(state_name = PyUnicode_InternFromString("state")))
+        return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &StepperType)) Py_CLEAR(module);
 #ifdef __linux__

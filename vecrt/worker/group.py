@@ -26,7 +26,7 @@ from vecrt.worker.kinds import Result, Slot
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import EnvState, Record
 
-_FLAGS = ("terminated", "truncated", "ended", "events")  # The columns that are zero after the usual step.
+_FLAGS = ("terminated", "truncated", "ended", "events")  # In the order in which the core takes them.
 _AFTER_RESET = events.RESET | events.FRESH | events.VOID
 _AFTER_END = events.OVER | events.FRESH
 _AFTER_LOSS = _AFTER_END | events.LOST | events.VOID
@@ -73,6 +73,7 @@ class Group:
         self._ragged: list[dict[int, Any]] = [{} for _ in board.codecs]  # The latest values, by row.
         self._targets = [Slot(board, slot, self._ragged, self._infos) for slot in range(board.plan.slots)]
         self._actions: list[Any] = []
+        self._general = self._advance, self._finish, self._finish_reset  # What the core leaves to Python.
         self._stepper = None
         if core and board.is_plain:
             action_leaves = [
@@ -91,7 +92,13 @@ class Group:
                 board.columns["rewards"][:, rows],
                 tuple(board.columns[name][:, rows] for name in _FLAGS),
                 board.infos[:, rows],
-                *(board.tasks[envs], board.slots[envs], board.seconds[envs], self._progress.page),
+                board.tasks[envs],
+                board.slots[envs],
+                board.seconds[envs],
+                self._progress.page,
+                EnvState.RUNNING,
+                EnvState.ENDED,
+                protocol.STEP in self._resetting_tasks,
             )
         self._info_sizes = board.info_sizes.data if core and board.info_sizes is not None else None
         for record in filter(None, self.records):
@@ -107,7 +114,7 @@ class Group:
         self._infos.records = work.infos
         try:
             if self._stepper:
-                self._stepper.run(self.records, work.next, work.envs.step, self._advance, self._finish)
+                self._stepper.run(self.records, work.next, work.envs.step, self._general)
             else:
                 self._advance_all(work)
         except BaseException:
@@ -132,7 +139,7 @@ class Group:
         if (task := self._tasks[record.index]) not in protocol.STEPS:
             self._do_other(record, task)
         elif record.state is EnvState.ENDED:
-            self._store(record, record.kind.first(*self._autoreset(record)), _AFTER_RESET)
+            self._finish_reset(record, self._autoreset(record))
         elif record.state is EnvState.FINISHED:
             assert record.finished is not None
             self._finish(record, record.finished, _AFTER_END)
@@ -177,6 +184,9 @@ class Group:
                 shared |= events.RESET
         self._store(record, result, shared)
 
+    def _finish_reset(self, record: Record, result: tuple[Any, Any]) -> None:
+        self._store(record, record.kind.first(*result), _AFTER_RESET)
+
     def _store(self, record: Record, result: Result, shared: int) -> None:
         """`shared` has the events of the env as a whole."""
         slot, infos = self._slots[record.index], self._infos.records
@@ -192,7 +202,9 @@ class Group:
             record.restarted = record.finished = record.last = None
         if self._info_sizes is not None:  # The core's.
             self._info_sizes[slot, record.row] = 0
-            record.direct = None if waits else record.direct or self._direct(record)
+            record.direct = record.direct or self._direct(record)
+            needs_more = record.in_place or record.is_blank or record.options or record.seed is not None
+            record.direct_reset = None if needs_more else record.kind.reset
 
     def _direct(self, record: Record) -> Callable[[Any], Any] | None:
         step = record.kind.known_step or record.kind.find_step()

@@ -34,6 +34,7 @@ class Record:
         index: Its place in its group.
         row: Its first row on the board.
         direct: While it is running, the compiled core may step it by calling this.
+        direct_reset: Once it has ended, the core may reset it by calling this.
         options: For its autoresets, pickled.
         infos: Those that came with the last result that the core did not store. A policy's first masks
             are read from them.
@@ -54,6 +55,7 @@ class Record:
     row: int = 0
     state: EnvState = EnvState.RUNNING
     direct: Callable[[Any], Any] | None = None
+    direct_reset: Callable[[], Any] | None = None
     options: bytes | None = None
     infos: Sequence[records.Record] = ()
     last: Rows | None = None

@@ -206,7 +206,8 @@ class Server:
 
     def set_options(self, envs: list[int], values: list[bytes | None]) -> list[Any]:
         for env, value in zip(envs, values):
-            self._group.records[env - self._span.start].options = value
+            record = self._group.records[env - self._span.start]
+            record.options, record.direct_reset = value, None
         return self._answer([None] * len(envs))
 
     def rebuild(

@@ -97,7 +97,7 @@ def restore(record: Record, data: bytes) -> Rows:
     for name in _RECORDED:
         setattr(record, name, fields[name])
     record.infos = records.renumbered(fields["infos"], record.row)
-    record.direct = record.kind.known_step = None
+    record.direct = record.direct_reset = record.kind.known_step = None
     return rows
 
 
