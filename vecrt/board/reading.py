@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from vecrt.batching.batch import Batch, RowIndex
+from vecrt.batching import events
+from vecrt.batching.batch import Batch, RowIndex, StepResult
 from vecrt.batching.compiled import core
 from vecrt.batching.infos import batch_infos, list_infos
 from vecrt.batching.records import Block, read_blocks, read_shared
@@ -22,6 +23,18 @@ class Reader:
         self._lists_infos = lists_infos
         self._results = [board.columns[name] for name in (*_COLUMNS, *board.extra_columns)]
         self._results_and_leaves = self._results + board.leaves
+        self.is_usual = bool(core) and board.is_plain and not board.codecs and not lists_infos
+
+    def read_usual(self, slot: int, rows: slice) -> StepResult | None:
+        """Return a step's result as the user gets it, or None if that takes more than copying it.
+
+        Only if `is_usual`, and no worker has sent a message.
+        """
+        rewards, terminated, truncated, found, *leaves = core.gather(self._results_and_leaves, slot, rows)
+        infos = core.gather_infos(self._board.infos, slot, rows)
+        if infos is None or "restarted" in infos or events.any_restarted(found):
+            return None
+        return self._board.layout.build(leaves), rewards, terminated, truncated, infos
 
     def read(
         self,

@@ -189,6 +189,10 @@ class RayBackend:
             self._flush()  # The other lane then steps while the caller has these results.
         return replies
 
+    def step_all(self, timeout: float) -> dict[int, Reply]:
+        self.send(dict.fromkeys(range(0, LANES * len(self.spans), LANES), Order()))
+        return self.wait(True, timeout)
+
     def _wait_for_ray(self, every: bool, timeout: float, replies: dict[int, Any]) -> None:
         """For the exchanges that are Ray calls, and for news of actors whose sockets are silent."""
         self._check_cluster()

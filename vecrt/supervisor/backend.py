@@ -35,6 +35,12 @@ class Backend(Protocol):
     def wait(self, every: bool, timeout: float) -> dict[int, Any]:
         """Return each `Reply` that is there, after waiting for one or `every` one. It may return early."""
 
+    def step_all(self, timeout: float) -> dict[int, Any] | None:
+        """`send` every worker the usual order, with no message, and `wait` for every reply.
+
+        It may return None if all have come, and none has a flag or a message.
+        """
+
     def owing(self) -> list[int]:
         """Make good what an interrupt left half done, and return the lanes that still owe a reply."""
 

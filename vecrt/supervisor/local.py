@@ -60,6 +60,8 @@ class LocalBackend:
         self._server: Server | None = None
         remote = shares[:-1] if options.steps_in_caller else shares
         self._signals = Signals(len(remote))
+        self._first_lanes = [LANES * worker for worker in range(len(remote))]
+        self._silence = {LANES * worker: 0 for worker in range(len(shares))}
         allowed = sorted(native.affinity() or ())
         homes = allowed if len(remote) == len(allowed) == len(shares) else [-1] * len(remote)
         origin, threads = Origin.capture(), max(1, cores // len(shares))
@@ -134,21 +136,32 @@ class LocalBackend:
             self._signals.ring(usual[1], 1)
 
     def wait(self, every: bool, timeout: float) -> dict[int, Any]:
-        replies: dict[int, Any]
         if self._inline_orders:
             assert self._server is not None
             lane = next(iter(self._inline_orders))
             word = self._server.handle(lane, self._inline_orders.pop(lane))
             may_block = every and not word & FAILED and not self._inline_orders
-            replies = self._signals.collect(every, timeout if may_block else 0)
+            replies: dict[int, Any] = self._signals.collect(every, timeout if may_block else 0)
             replies[lane] = word
         else:
             replies = self._signals.collect(every, timeout)
         if any(replies.values()):
-            replies = {lane: word and self._reply(lane, word) for lane, word in replies.items()}
+            replies = self._replies(replies)
         if monotonic() > self._next_check:
             replies |= self._find_losses()
         return replies
+
+    def step_all(self, timeout: float) -> dict[int, Any] | None:
+        self._signals.ring(self._first_lanes, 0)
+        if self._inline >= 0:
+            self._inline_orders[LANES * self._inline] = 0
+            replies = self.wait(True, timeout)
+            return None if replies == self._silence else replies
+        words = self._signals.collect(True, timeout)
+        return None if words == self._silence else self._replies(words)
+
+    def _replies(self, words: dict[int, int]) -> dict[int, Any]:
+        return {lane: word and self._reply(lane, word) for lane, word in words.items()}
 
     def _reply(self, lane: int, word: int) -> Any:
         message = self._mailboxes[lane].read(word >> SIZE_SHIFT)

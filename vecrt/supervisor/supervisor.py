@@ -86,6 +86,7 @@ class Supervisor:
     Attributes:
         activity: What the pending orders are for, as given to `submit`, until their replies are handed over.
         is_in_doubt: Set by `submit` and `wait`, and by the dispatcher before it changes state of its own.
+        usual_orders: Those that tell every worker to do all its tasks on the board.
         needs_reset: Why no env can step until all are reset.
     """
 
@@ -97,6 +98,7 @@ class Supervisor:
         self.needs_reset: str | None = None
         self.is_closed = False
         self.submissions = 0
+        self.usual_orders = dict.fromkeys(range(0, LANES * len(self.spans), LANES), Order())
         self._options, self._name, self._owner = options, name, os.getpid()
         self._workers = [_Worker() for _ in self.spans]
         self._pending: dict[int, Order] = {}
@@ -133,7 +135,7 @@ class Supervisor:
         return found, metadata[0], render_modes[0]
 
     def _ask_all(self, order: Order) -> list[Any]:
-        self.submit(dict.fromkeys(range(0, LANES * len(self.spans), LANES), order))
+        self.submit(dict.fromkeys(self.usual_orders, order))
         return [reply for _, reply in sorted((self.wait() or {}).items())]
 
     def begin(self) -> bool:
@@ -244,10 +246,32 @@ class Supervisor:
     def _running_workers(self) -> set[int]:
         return {lane // LANES for lane in self._pending.keys() - self._queue}
 
-    def wait(self, every: bool = True, timeout: float | None = None) -> dict[int, Any] | None:
+    def step_all(self) -> dict[int, Any] | None:
+        """`submit` the `usual_orders`, and `wait` for them. It may return None if no reply has a message.
+
+        Nearly always every worker answers at once and all is well. Then no order need ever be pending, which
+        saves a tenth of a cheap step.
+        """
+        if not self._is_plain or self._replacing:
+            self.submit(self.usual_orders)
+            return self.wait()
+        replies = self.backend.step_all(SLICE)
+        if replies is not None:
+            self._pending.update(self.usual_orders)
+            return self.wait(received=replies)
+        if self._replaces:
+            for state in self._workers:
+                state.steps += 1
+                state.has_results = True
+        return None
+
+    def wait(
+        self, every: bool = True, timeout: float | None = None, received: dict[int, Any] | None = None
+    ) -> dict[int, Any] | None:
         """Wait for `every` pending order or for one, and hand over the replies' messages by lane.
 
-        If `timeout` seconds pass first, it returns None and keeps what has come.
+        If `timeout` seconds pass first, it returns None and keeps what has come. `received` has replies that
+        were already taken from the backend.
         """
         self.is_in_doubt = True
         pending, replies = self._pending, self._replies
@@ -255,7 +279,8 @@ class Supervisor:
         patience = SLICE if timeout is None else min(timeout, SLICE)
         while pending:
             fault = None
-            for lane, reply in self.backend.wait(every and not self._queue, patience).items():
+            found, received = received or self.backend.wait(every and not self._queue, patience), None
+            for lane, reply in found.items():
                 if type(reply) is Reply:
                     if reply.loss or reply.flags & FAILED:
                         fault = self._worse(fault, self._recover(lane, reply))

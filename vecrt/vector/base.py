@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from vecrt import tensors
-from vecrt.batching import arrays, pickling, spaces
+from vecrt.batching import arrays, events, pickling, spaces
 from vecrt.batching.batch import Batch, StepResult
 from vecrt.batching.flags import FlagWriter
 from vecrt.batching.leaves import ArrayLeaf
@@ -296,12 +296,22 @@ class Base:
 
     def _result(self, batch: Batch) -> StepResult:
         """A batch as the user gets it."""
-        self._flags.add_flags(batch)
-        if self._device is None:
-            return batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
-        observations = self._device.observations(self._board.layout, batch.observations)
-        rewards, terminated, truncated = self._device.tree((batch.rewards, batch.terminated, batch.truncated))
-        return observations, rewards, terminated, truncated, batch.infos
+        if batch.infos or batch.agent_flags or events.any_restarted(batch.events):
+            self._flags.add_flags(batch)
+        result = batch.observations, batch.rewards, batch.terminated, batch.truncated, batch.infos
+        return self._on_device(result) if self._device else result
+
+    def _on_device(self, result: StepResult) -> StepResult:
+        assert self._device is not None
+        observations, rewards, terminated, truncated, infos = result
+        rewards, terminated, truncated = map(self._device.tensor, (rewards, terminated, truncated))
+        return (
+            self._device.observations(self._board.layout, observations),
+            rewards,
+            terminated,
+            truncated,
+            infos,
+        )
 
     def _on_host(self, observations: Any) -> Any:
         """A batch whose array leaves may have come as tensors from the pinned board, for NumPy."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vecrt.batching.batch import Batch, RowIndex, row_numbers
+from vecrt.batching.batch import Batch, RowIndex, StepResult, row_numbers
 from vecrt.batching.records import Block, read_blocks
 from vecrt.board import protocol
 from vecrt.board.board import Board
@@ -71,6 +71,7 @@ class Dispatcher:
         self._lender = lender
         self._pinned = pinned
         self._reader = Reader(board, lists_infos)
+        self._may_read_usual = self._reader.is_usual and not lender.is_needed
         self.count = len(board.plan.edges) - 1
         self._all_rows = slice(0, board.size)
         self._has_single_rows = self.count == board.size
@@ -78,7 +79,6 @@ class Dispatcher:
         self.sends = 0
 
         self._lanes = [lane for worker in range(len(supervisor.spans)) for lane in self._make_lanes(worker)]
-        self._whole_orders = {LANES * worker: Order() for worker in range(len(supervisor.spans))}
         self.halves = [self._make_half(parity) for parity in range(min(LANES, self.count))]
 
         # The cells of the board for a step of all envs, by the last slot and the next.
@@ -193,7 +193,27 @@ class Dispatcher:
         if tasks is not STEP or payloads:
             self._board.tasks[:] = tasks
             orders = orders or self._orders_for_all(payloads)
-        supervisor.submit(orders or self._whole_orders, activity, renews_all)
+        supervisor.submit(orders or supervisor.usual_orders, activity, renews_all)
+
+    def step_all(self, actions: Any) -> StepResult | Batch:
+        """`put_actions`, `send_all` and `receive_all` in one, with no books kept in between.
+
+        If there is nothing to add to the results, they come as the user gets them.
+        """
+        board, rows = self._board, self._all_rows
+        sent = board.put_actions(actions, rows, board.size)
+        if sent or self._pinned or self._next_slots:
+            self.send_all(STEP, board.divide_sent(sent, range(self.count)))
+            return self._read_all(self.wait_for_all() or {})
+        self._supervisor.is_in_doubt = True
+        last = self._slot
+        self._slot = slot = self._lender.slot_after(last) if self._lender.lends else last ^ 1
+        board.cells[:] = self._step_cells[last][slot]
+        self.sends += 1
+        replies = self._supervisor.step_all()
+        if replies is None and self._may_read_usual:
+            return self._reader.read_usual(slot, rows) or self._read_all({})
+        return self._read_all(replies or {})
 
     def _orders_for_all(self, payloads: Payloads) -> dict[int, Order]:
         steps = 1 if self._task_cells.tobytes().translate(None, _OTHER_TASKS) else 0
@@ -217,8 +237,9 @@ class Dispatcher:
         With `copies` the observations are neither lent nor views.
         """
         replies = self.wait_for_all(timeout)
-        if replies is None:
-            return None
+        return None if replies is None else self._read_all(replies, copies)
+
+    def _read_all(self, replies: dict[int, Any], copies: bool = False) -> Batch:
         leaves: list[Any] | None = None
         if self._pinned:
             leaves = self._pinned.take(self._slot, self._all_rows)

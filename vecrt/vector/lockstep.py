@@ -9,7 +9,7 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from vecrt.acting.policy import AnyPolicy
-from vecrt.batching.batch import StepResult
+from vecrt.batching.batch import Batch, StepResult
 from vecrt.batching.rollouts import Rollout
 from vecrt.batching.spaces import ObservationMode
 from vecrt.board.protocol import KEEP, PAUSE, RESET, RESTORE, STEP
@@ -84,6 +84,11 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             self.env_fns, options, 2 if options.uses_cuda else lending.SLOTS
         )  # Pinned slots are never lent.
         self._rows = slice(0, self.num_envs)
+        # As in Gymnasium, `step` goes through the `step_async` and `step_wait` of a subclass.
+        halves = [
+            getattr(type(self), name) is getattr(AsyncVectorEnv, name) for name in ("step_async", "step_wait")
+        ]
+        self._steps_in_one = all(halves) and not self._is_manual
         # If the last wait ran out: the supervisor's count of submissions then, and the timeout.
         self._timeout: tuple[int, float] | None = None
 
@@ -102,6 +107,24 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
         An env outside the mask keeps its observation, with reward 0 and no flag.
         """
+        supervisor = self._supervisor
+        if mask is not None or not self._steps_in_one or not supervisor.begin():
+            return self._step_in_halves(actions, mask)
+        try:
+            self._pulse()
+            result = self._dispatcher.step_all(actions)
+            self._runner.has_stepped = True
+            if isinstance(result, Batch):
+                result = self._result(result)
+            elif self._device:
+                result = self._on_device(result)
+        except Exception:
+            supervisor.check_open()
+            raise
+        supervisor.end()
+        return result
+
+    def _step_in_halves(self, actions: Any, mask: np.ndarray | None) -> StepResult:
         before = self._supervisor.submissions
         try:
             self.step_async(actions) if mask is None else self.step_async(actions, mask)

@@ -40,7 +40,7 @@ class Work:
     payloads: dict[int, bytes]  # By env: what its task needs beside the board.
     journal: Journal
     next: int  # The place of the first env whose task is not done.
-    infos: list[Any]
+    infos: list[Any]  # Those of the envs that were done before the exception.
 
 
 class Group:
@@ -111,18 +111,20 @@ class Group:
     def run(self, work: Work) -> list[Any]:
         """Do the tasks on the board. Returns the message for what does not fit there, if there is any."""
         self._work = work
-        self._infos.records = work.infos
+        infos = self._infos
+        if work.infos:
+            infos.records, work.infos = work.infos, []
         try:
             if self._stepper:
                 self._stepper.run(self.records, work.next, work.envs.step, self._general)
             else:
                 self._advance_all(work)
+            return self.report(work) if infos.records or self._ragged else []
         except BaseException:
             work.next = self._cells[INDEX]
-            self._infos.discard(self.records[work.next].row)
-            work.infos = self._infos.records
+            infos.discard(self.records[work.next].row)
+            work.infos, infos.records = infos.records, []
             raise
-        return self.report(work) if work.infos or self._ragged else []
 
     def _advance_all(self, work: Work) -> None:
         tasks, cells, seconds, before = self._tasks, self._cells, self._seconds, perf_counter()

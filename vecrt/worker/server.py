@@ -21,7 +21,7 @@ from vecrt.system.signals import Signals
 from vecrt.worker import progress, snapshots
 from vecrt.worker.errors import Failure
 from vecrt.worker.factories import Factory
-from vecrt.worker.group import Group
+from vecrt.worker.group import Group, Work
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import Record, record_for
 from vecrt.worker.rolling import Roller, RollOrder
@@ -46,6 +46,9 @@ class _Lane:
     number: int  # 0 or 1.
     mailbox: Mailbox
     journal: Journal
+    usual_work: Sequence[
+        Work
+    ] = ()  # For an order with no message, by its word. Making it takes a microsecond.
     is_half: bool = False  # Of its present order.
     unfinished: Callable[[], list[Any]] | None = None  # Goes on with an order that failed.
 
@@ -69,6 +72,9 @@ class Server:
             _Lane(number, mailbox, Journal(mailbox, functools.partial(status.publish_journal, number)))
             for number, mailbox in enumerate(mailboxes)
         ]
+        for lane in self._lanes:
+            self._plan_usual_work(lane)
+        self._cells = status.cells
         self._lane = self._lanes[0]  # That of the present order.
         self._generation = 0  # It is higher in each worker than in the one that it replaces.
         self._call = ""
@@ -85,27 +91,43 @@ class Server:
 
     def handle(self, number: int, word: int) -> int:
         """Carry out the order of a lane, and return the word of its reply."""
-        lane = self._lane = self._lanes[number % LANES]
-        lane.is_half = bool(word & 1)
-        cells, flags, probe = self._progress.cells, 0, self._probe
-        start = 0
+        lane = self._lanes[number % LANES]
+        flags = 0
         try:
-            if probe:
-                probe.start()
-            parts = self._carry_out(lane.mailbox.read(word >> 1)) if word > 1 else self.advance({}, True)
-            if probe and self._is_step and (waits := probe.stop(lane.is_half)) is not None:
-                flags, self._probe = MOSTLY_WAITS * waits, None
+            if word > 1 or self._probe:
+                flags, parts = self._handle_any(lane, word)
+            else:
+                parts = self._group.run(lane.usual_work[word])
         except Exception as error:
             flags, parts = FAILED, [pickling.dumps_reply(self._failure(error))]
             lane.journal.set_aside()
+            if word <= 1:
+                lane.unfinished = functools.partial(self._group.run, lane.usual_work[word])
+                self._plan_usual_work(lane)
+        self._cells[PHASE] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
+        start = lane.journal.finish() if lane.journal.size else 0
+        return flags | lane.mailbox.write(parts, start) << SIZE_SHIFT if parts else flags
+
+    def _handle_any(self, lane: _Lane, word: int) -> tuple[int, list[Any]]:
+        """Returns the reply's flags and message."""
+        self._lane, lane.is_half, probe = lane, bool(word & 1), self._probe
+        self._is_step = word <= 1
+        if probe:
+            probe.start()
+        if word > 1:
+            parts = self._carry_out(lane.mailbox.read(word >> 1))
         else:
-            lane.unfinished = None
-            if lane.journal.size:
-                start = lane.journal.finish()
-        cells[PHASE] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
-        if not parts:
-            return flags
-        return flags | lane.mailbox.write(parts, start) << SIZE_SHIFT
+            parts = self._group.run(lane.usual_work[word])
+        lane.unfinished = None
+        if probe and self._is_step and (waits := probe.stop(lane.is_half)) is not None:
+            self._probe = None
+            return MOSTLY_WAITS * waits, parts
+        return 0, parts
+
+    def _plan_usual_work(self, lane: _Lane) -> None:
+        lane.usual_work = [
+            self._group.plan_work(lane.number, is_half, {}, lane.journal) for is_half in (False, True)
+        ]
 
     def _failure(self, error: Exception) -> Failure:
         phase = self._progress.cells[PHASE]
@@ -115,7 +137,6 @@ class Server:
         return Failure.capture(error, env, phase, call)
 
     def _carry_out(self, message: Any, is_new: bool = True) -> list[Any]:
-        self._is_step = False
         self._progress.mark(progress.START, 0)  # Unpickling may import, which is not a hang.
         method, args = pickling.loads(message)
         if is_new and method != "rebuild":  # The caller has given up on the orders that failed.
