@@ -1,20 +1,22 @@
 """The one way from the vector classes to the workers: tasks out, and batches back."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vecrt.batching.batch import Batch, RowIndex, StepResult, row_numbers
-from vecrt.batching.records import Block, read_blocks
+from vecrt.batching.records import read_blocks
 from vecrt.board import protocol
 from vecrt.board.board import Board
 from vecrt.board.protocol import LANES, SKIP, STEP, STEPS, Order
 from vecrt.board.reading import Reader
 from vecrt.supervisor.clock import RunningClock
 from vecrt.supervisor.supervisor import Supervisor
+from vecrt.vector import arrivals
+from vecrt.vector.arrivals import Arrival
 from vecrt.vector.lending import Lender
 
 if TYPE_CHECKING:
@@ -34,17 +36,6 @@ class _Lane:
     worker_size: int
     no_tasks: bytes
     usual_order: Order
-
-
-@dataclass(slots=True)
-class _Arrival:
-    """One reply. Its rows from position `taken` on have not been handed out yet."""
-
-    lane: int
-    rows: np.ndarray
-    pieces: Sequence[Any] = ()
-    blocks: Sequence[Block] = ()
-    taken: int = 0
 
 
 class Dispatcher:
@@ -80,6 +71,11 @@ class Dispatcher:
 
         self._lanes = [lane for worker in range(len(supervisor.spans)) for lane in self._make_lanes(worker)]
         self.halves = [self._make_half(parity) for parity in range(min(LANES, self.count))]
+
+        self._sizes_of_halves = [len(row_numbers(rows)) for rows in self.halves]
+        self._lanes_of_halves = [
+            frozenset(range(parity, LANES * len(supervisor.spans), LANES)) for parity in range(LANES)
+        ]
 
         # The cells of the board for a step of all envs, by the last slot and the next.
         slots = range(board.plan.slots)
@@ -127,7 +123,7 @@ class Dispatcher:
         self._has_queued = False
         self._payloads: Payloads = {}
         self._rows_sent: dict[int, np.ndarray] = {}  # By lane, for the orders of `send`.
-        self._arrivals: deque[_Arrival] = deque()
+        self._arrivals: deque[Arrival] = deque()
         self._arrived = 0  # Rows.
         self._is_whole = False  # Every worker has an order of `send_all`, and no reply has been taken.
 
@@ -307,14 +303,14 @@ class Dispatcher:
         board, supervisor = self._board, self._supervisor
         replies = supervisor.wait(False, timeout) or {}
         lanes = list(replies)
-        if len(lanes) > 1:
+        if len(lanes) > 2:
             # One lane of each worker comes first. A batch with both would leave that worker idle.
             lanes.sort(key=lambda lane: lane % LANES and lane - 1 in replies)
         for lane in lanes:
             rows = self._rows_sent.pop(lane, None)
             if rows is None:
                 rows = row_numbers(board.rows(supervisor.spans[lane // LANES]))
-            arrival = _Arrival(lane, rows)
+            arrival = Arrival(lane, rows)
             if message := replies[lane]:
                 # A copy, since the lane may get another order before these rows are handed out.
                 arrival.pieces, records = board.open_reply(bytes(message))
@@ -338,51 +334,51 @@ class Dispatcher:
             left = None if clock is None or timeout is None else max(0.0, timeout - clock())
             if not self._collect(left):
                 return None
-        rows, pieces, blocks = self._take(self._arrivals, count)
+        taken = self._take(count)
+        rows = np.concatenate([each.rows for each in taken]) if len(taken) > 1 else taken[0].rows
+        pieces, blocks = arrivals.contents(taken, self._board.size)
+        self._arrived -= count
+        self.with_caller[rows] = True
         return self._reader.read(self.slots_of(rows), rows, pieces, blocks)
 
     def receive_half(self, parity: int) -> Batch:
         """Return the rows of `halves[parity]` in their order, after a `send` to all of them."""
         self._supervisor.is_in_doubt = True
-        while any(lane % LANES == parity for lane in self._rows_sent):
+        while not self._lanes_of_halves[parity].isdisjoint(self._rows_sent):
             self._collect(None)
-        own = sorted((each for each in self._arrivals if each.lane % LANES == parity), key=_lane_of)
-        self._arrivals = deque(each for each in self._arrivals if each.lane % LANES != parity)
-        _, pieces, blocks = self._take(deque(own), sum(len(each.rows) for each in own))
-        rows = self.halves[parity]
+        own, others, has_messages = [], deque[Arrival](), False
+        for arrival in self._arrivals:
+            if arrival.lane % LANES == parity:
+                own.append(arrival)
+                has_messages = has_messages or bool(arrival.pieces or arrival.blocks)
+            else:
+                others.append(arrival)
+        self._arrivals = others
+        rows, count = self.halves[parity], self._sizes_of_halves[parity]
+        pieces, blocks = (
+            arrivals.contents(sorted(own, key=attrgetter("lane")), self._board.size)
+            if has_messages
+            else ((), ())
+        )
+        self._arrived -= count
+        self.with_caller[rows] = True
         if not isinstance(rows, slice):
             return self._reader.read(self.slots_of(rows), rows, pieces, blocks)
         slot = self._slot_cells[parity]
         leaves = self._pinned.take(slot, rows) if self._pinned else None
         return self._reader.read(slot, rows, pieces, blocks, leaves)
 
-    def _take(self, arrivals: deque[_Arrival], count: int) -> tuple[np.ndarray, list[Any], list[Block]]:
-        """Hand the first `count` rows to the caller. Also returns their ragged leaves and infos."""
-        parts, pieces, blocks = [], [], list[Block]()
-        done = 0
-        while done < count:
-            arrival = arrivals[0]
-            chosen = arrival.rows[arrival.taken : arrival.taken + count - done]
-            parts.append(chosen)
-            if arrival.pieces:
-                positions = list(range(arrival.taken, arrival.taken + len(chosen)))
-                codecs = self._board.codecs
-                pieces.append(
-                    [codec.select(piece, positions) for codec, piece in zip(codecs, arrival.pieces)]
-                )
-            if arrival.blocks:
-                places = np.full(self._board.size, -1)
-                places[chosen] = np.arange(done, done + len(chosen))
-                moved = [block.renumber(places) for block in arrival.blocks]
-                blocks += [block for block in moved if len(block.envs)]
-            done += len(chosen)
-            arrival.taken += len(chosen)
-            if arrival.taken == len(arrival.rows):
-                arrivals.popleft()
-        rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        self._arrived -= count
-        self.with_caller[rows] = True
-        return rows, pieces, blocks
+    def _take(self, count: int) -> list[Arrival]:
+        """Remove the first `count` rows from the arrivals."""
+        taken = []
+        while count:
+            arrival = self._arrivals.popleft()
+            if len(arrival.rows) > count:
+                arrival, rest = arrival.split(count, self._board.codecs)
+                self._arrivals.appendleft(rest)
+            taken.append(arrival)
+            count -= len(arrival.rows)
+        return taken
 
     def finish_tasks(self) -> None:
         """Wait until every worker is at rest. The results are kept for `receive`."""
@@ -396,10 +392,6 @@ class Dispatcher:
             return False
         self._forget_tasks()
         return True
-
-
-def _lane_of(arrival: _Arrival) -> int:
-    return arrival.lane
 
 
 def _order(payloads: Payloads, steps: float, is_half: bool) -> Order:
