@@ -248,7 +248,26 @@ class Schedule(vecrt.Policy):
         return observations * (Schedule.calls > 10**6)
 
 
-@pytest.mark.parametrize("kind", [Queue, Difference, Anchor, Schedule])
+CALLS = 0
+
+
+def counting_in_a_global():
+    def policy(observations):
+        global CALLS
+        CALLS += 1
+        return observations
+
+    return policy
+
+
+def counting_in_a_closure():
+    seen = []
+    return lambda observations: seen.append(1) or observations
+
+
+@pytest.mark.parametrize(
+    "kind", [Queue, Difference, Anchor, Schedule, counting_in_a_global, counting_in_a_closure]
+)
 def test_a_policy_that_remembers_in_itself_is_refused_in_a_worker(kind, envs):
     with pytest.raises(RuntimeError, match="changed itself.*vecrt.Policy"):
         envs.rollout(kind(), 2)

@@ -5,9 +5,10 @@ import copy
 import functools
 import io
 import pickle
+import sys
 import zlib
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -157,8 +158,19 @@ class _Digester(pickling.Pickler):
             return NotImplemented
         if isinstance(value, type | ModuleType | CACHED_FUNCTION) or generators.is_generator(value):
             return str, (getattr(value, "__name__", ""),)
+        if isinstance(value, FunctionType):  # cloudpickle would search all modules, for a millisecond each.
+            return str, (value.__name__,), _state_of(value)
         if arrays.is_tensor(value) and str(getattr(value, "layout", "")) == "torch.strided":
             value = arrays.to_numpy(value.dequantize() if value.is_quantized else value)
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
             return str, (f"{value.shape} {zlib.crc32(np.ascontiguousarray(value).data)}",)
         return super().reducer_override(value)
+
+
+def _state_of(function: FunctionType) -> tuple[Any, ...] | None:
+    """What a function holds, if it came by value. It then has globals of its own."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    if getattr(module, "__dict__", None) is function.__globals__:
+        return None
+    own = {name: value for name, value in function.__globals__.items() if not name.startswith("__")}
+    return own, function.__closure__, function.__defaults__, function.__kwdefaults__, vars(function)
