@@ -21,7 +21,8 @@ from vecrt.batching.rollouts import Rollout
 from vecrt.board import protocol
 from vecrt.board.board import Board
 from vecrt.supervisor.options import check_count
-from vecrt.supervisor.supervisor import Referee, Supervisor
+from vecrt.supervisor.recovery import Referee
+from vecrt.supervisor.supervisor import Supervisor
 from vecrt.vector import arguments
 from vecrt.vector.dispatcher import Dispatcher
 from vecrt.vector.sources import Source

@@ -1,0 +1,210 @@
+"""What the supervisor does about an order that failed: read the failure, and rebuild what was lost."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from vecrt.batching import pickling
+from vecrt.board import journal
+from vecrt.board.protocol import ABANDON, LANES, Order, Reply, covered, lanes_of, other_lane, request
+from vecrt.supervisor import restarts
+from vecrt.supervisor.backend import Backend
+from vecrt.supervisor.options import Options
+from vecrt.worker import progress
+
+
+@dataclass
+class _Worker:
+    steps: float = 0
+    has_results: bool = False
+    journal: bytes = b""
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    cause: str
+    lost: range  # The envs that a restart has to rebuild.
+    culprit: int | None  # The env whose step or reset was under way.
+    is_fatal: bool  # Without a restart, nothing can go on.
+    is_restartable: bool
+
+    @property
+    def suspects(self) -> range:
+        return self.lost if self.culprit is None else range(self.culprit, self.culprit + 1)
+
+
+class Referee(Protocol):
+    """Has a say in restarts while episodes are being scored."""
+
+    forgives: bool  # An env that fails in a step or a reset gives that task up, and spends no budget.
+
+    def is_playing(self, envs: range) -> bool:
+        """Whether replacing these envs now would cut an episode short."""
+
+    def report(self, envs: range, error: BaseException) -> None:
+        """One of `envs` has failed, and `error` is about to be raised."""
+
+    def forgive(self, env: int, error: BaseException) -> None:
+        """An env has failed, and gives its task up."""
+
+
+class Recovery:
+    """Keeps what a replacement would need, and makes the orders that build one.
+
+    `pending` is the supervisor's own dict of orders by lane. It is only read here.
+
+    Attributes:
+        keeps_results: An env may be replaced, so every reply must be noted.
+        replacing: The workers that take one order at a time, until a new one has answered.
+    """
+
+    def __init__(self, backend: Backend, options: Options, pending: dict[int, Order]) -> None:
+        self.board: Any = None
+        self.histories = [restarts.History(env) for env in range(backend.spans[-1].stop)]
+        self.replacing: set[int] = set()
+        self._backend = backend
+        self._spans = backend.spans
+        self._options = options
+        self._pending = pending
+        self._workers = [_Worker() for _ in self._spans]
+        self._unbuilt: dict[int, set[int]] = {}  # By lane, the envs that its order is rebuilding.
+        self.set_referee(None)
+
+    def set_referee(self, referee: Referee | None) -> None:
+        self.referee = referee
+        forgives = referee is not None and referee.forgives
+        self.keeps_results = self._options.replaces or self._backend.is_remote or forgives
+        if forgives:
+            self.forget_results()  # Their ragged values may not have been kept.
+
+    def forget_results(self) -> None:
+        """Until its next results, a worker's envs have none to leave to their replacements."""
+        for state in self._workers:
+            state.has_results, state.journal = False, b""
+
+    def note_usual_step(self) -> None:
+        """Of all workers, none of which sent a message."""
+        for state in self._workers:
+            state.steps += 1
+            state.has_results = True
+
+    def note_defeat(self, lane: int, order: Order) -> None:
+        """The lane's order has failed for good."""
+        state = self._workers[lane // LANES]
+        state.journal = b""
+        self._unbuilt.pop(lane, None)
+        if order.observes:
+            state.has_results = False
+
+    def note_success(self, lane: int, order: Order, message: Any) -> None:
+        worker = lane // LANES
+        state = self._workers[worker]
+        state.steps += order.steps
+        state.journal = b""
+        self._unbuilt.pop(lane, None)
+        self.replacing.discard(worker)
+        if order.observes:
+            state.has_results = True
+            if self.board.codecs and self.keeps_results:
+                report = bytes(journal.split_reply(message)[1] if order.rolls else message)
+                row, edges = 0, self.board.plan.edges
+                for env in covered(self._spans[worker], lane, order.is_half):
+                    if self.board.tasks[env]:
+                        self.histories[env].ragged = report, row
+                        row += edges[env + 1] - edges[env]
+
+    def read_failure(self, lane: int, reply: Reply) -> Failure:
+        if not reply.loss:
+            return self._read_exception(lane, reply.message)
+        worker = lane // LANES
+        self._workers[worker].journal = reply.message or self._workers[worker].journal
+        lost = self._spans[worker]
+        return Failure(reply.loss, str(reply.loss), lost, reply.culprit, is_fatal=True, is_restartable=True)
+
+    def _read_exception(self, lane: int, message: Any) -> Failure:
+        """For an exception that a worker has reported."""
+        order, worker = self._pending[lane], lane // LANES
+        raised = pickling.loads(message)
+        is_rebuilding = self.board is None or lane in self._unbuilt
+        is_fatal = raised.phase == progress.BUILD or (raised.phase == progress.START and is_rebuilding)
+        # A step that came before any reset is the caller's fault, and one that was given up needs no retry.
+        is_wanted = order.observes and (self._workers[worker].has_results or not order.steps)
+        is_in_env = is_wanted and raised.phase in (progress.STEP, progress.RESET)
+        return Failure(
+            error=raised.exception(),
+            cause=f"{raised.summary} ({raised.where})\n{raised.trace}",
+            lost=self._spans[worker] if raised.env is None else range(raised.env, raised.env + 1),
+            culprit=raised.env if is_in_env else None,
+            is_fatal=is_fatal,
+            is_restartable=is_fatal or is_in_env,
+        )
+
+    def restart(self, lane: int, failure: Failure, reply: Reply) -> bool:
+        """Send the order again, to rebuilt envs. Returns False if the budget is spent."""
+        worker = lane // LANES
+        state, is_gone = self._workers[worker], reply.loss is not None
+        if not state.has_results and self._backend.retry_clean(worker, failure.error):
+            self._backend.send({lane: self.replace(lane, self._spans[worker], whole=True, is_first=True)})
+            return True
+        if self.board is None:
+            return False
+        if self._forgives(failure.culprit):
+            assert self.referee is not None and failure.culprit is not None
+            self.referee.forgive(failure.culprit, failure.error)
+            self.board.tasks[failure.culprit] = ABANDON
+            self._backend.send({lane: self.replace(lane, failure.lost, is_gone)})
+            return True
+        paid: Collection[int] = ()
+        if reply.was_closing:  # An env that hangs while it is closed for its restart has paid already.
+            paid = self.unbuilt_of(worker)
+        elif reply.is_planned:
+            paid = failure.lost
+        charged = [self.histories[env] for env in failure.lost if env not in paid]
+        delay = restarts.charge(
+            charged, self._options.max_restarts, state.steps, failure.cause, failure.error
+        )
+        if delay is not None:
+            self._backend.send({lane: self.replace(lane, failure.lost, is_gone, delay)})
+        return delay is not None
+
+    def _forgives(self, culprit: int | None) -> bool:
+        if self.referee is None or not self.referee.forgives or culprit is None:
+            return False
+        return self.board.tasks[culprit] != ABANDON
+
+    def unbuilt_of(self, worker: int) -> set[int]:
+        return {env for lane in lanes_of(worker) for env in self._unbuilt.get(lane, ())}
+
+    def replace(self, lane: int, envs: range, whole: bool, delay: float = 0, is_first: bool = False) -> Order:
+        """Return the order that rebuilds `envs` and then does the lane's pending one.
+
+        With `whole` the worker itself is replaced, so its other lane must not be running.
+        """
+        worker, board = lane // LANES, self.board
+        order, state = self._pending[lane], self._workers[worker]
+        self._unbuilt.setdefault(lane, set()).update(envs)
+        if whole:
+            self._unbuilt.pop(other_lane(lane), None)
+            self.replacing.add(worker)
+            self._backend.start(worker)
+        if board is None:
+            return order
+        moving = self._envs_with_tasks(worker)
+        replacements = {}
+        for env in envs:
+            last_slot = board.previous[env] if env in moving else board.slots[env]
+            replacements[env] = self.histories[env].replacement(
+                board, last_slot if state.has_results else None
+            )
+        rebuild = request("rebuild", board.plan, replacements, delay, state.journal, order.message, is_first)
+        return order._replace(message=rebuild.message)
+
+    def _envs_with_tasks(self, worker: int) -> set[int]:
+        """Those whose results a pending order has yet to deliver."""
+        found: set[int] = set()
+        for lane in lanes_of(worker):
+            order = self._pending.get(lane)
+            if order is not None and order.observes:
+                envs = covered(self._spans[worker], lane, order.is_half)
+                found.update(env for env in envs if self.board.tasks[env])
+        return found
