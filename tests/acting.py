@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import gymnasium
 import numpy as np
+import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from pettingzoo import ParallelEnv
@@ -20,6 +21,13 @@ from vecrt.learning import Collector
 
 OBSERVATIONS = spaces.Box(-np.inf, np.inf, (4,), np.float64)  # The key, the agent, the step and a position.
 ACTIONS = spaces.Discrete(3)
+
+WAYS = {"workers": {}, "caller": {"where": "caller"}, "overlap": {"overlap": True}}
+ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+def idle(observations):
+    return np.zeros(len(observations), np.int64)
 
 
 class Fuse:

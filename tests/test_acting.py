@@ -9,21 +9,13 @@ import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
-from gymnasium.vector import SyncVectorEnv
 
 import vecrt
-from tests.acting import check_against_a_plain_loop
+from tests.acting import WAYS, check_against_a_plain_loop, idle, ways
 from tests.agents import Visitors
 from tests.checks import assert_same_rollouts, interrupted, modes, needs_linux, tiers, without_core
-from tests.envs import SPACES, Counter, Mortal, Sampler, Scripted, box, counters, fault
+from tests.envs import SPACES, Counter, Mortal, Sampler, Scripted, box, counters
 from vecrt.learning import Collector
-
-WAYS = {"workers": {}, "caller": {"where": "caller"}, "overlap": {"overlap": True}}
-ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-
-
-def idle(observations):
-    return np.zeros(len(observations), np.int64)
 
 
 def local_envs(factories, workers, **settings):
@@ -324,58 +316,6 @@ def test_an_interrupt_anywhere_in_a_rollout_leaves_no_wrong_step(way, stride):
     assert line > 300
 
 
-def test_an_envs_own_infos_are_neither_lost_nor_taken_for_vecrts():
-    class Boastful(Counter):
-        def step(self, action):
-            return *super().step(action)[:4], {"restarted": True, "episode": 7, "env_id": "mine"}
-
-    make = functools.partial(Boastful, length=2, truncates=True)
-    with vecrt.AsyncVectorEnv([make] * 2, max_restarts=1) as envs:
-        assert vecrt.run_episodes(envs, idle, [(0, None)])[0].length == 2
-        envs.reset()
-        assert envs.rollout(idle, 2).episode_lengths.tolist() == [2, 2]
-        envs.reset()
-        infos = envs.step(fault(2, 0, "raise"))[4]
-        assert (infos["restarted"].tolist(), infos["vecrt_restarted"].tolist()) == (
-            [False, True],
-            [True, False],
-        )
-    with vecrt.Pool([make], episode_statistics=True) as pool:
-        pool.async_reset()
-        pool.recv()
-        infos = [pool.step([0], [0])[4] for _ in range(2)][1]
-    assert (infos["episode"][0], infos["vecrt_episode"]["l"][0], infos["own_env_id"][0]) == (7, 2, "mine")
-
-
-def test_an_agents_own_info_named_alive_does_not_make_it_absent():
-    class Undead(Visitors):
-        def step(self, actions):
-            *results, infos = super().step(actions)
-            return *results, {agent: {"alive": False} for agent in infos}
-
-    with vecrt.AsyncVectorEnv([Undead]) as envs:
-        envs.reset()
-        assert envs.rollout(lambda batch: [0] * 3, 6).valid.sum() == 13
-        envs.reset()
-        infos = envs.step([0] * 3)[4]
-    assert not infos["alive"].any() and infos["vecrt_alive"].tolist() == [True, False, False]
-
-
-@ways
-def test_info_keys_may_name_vecrts_own_infos(way):
-    with vecrt.AsyncVectorEnv(
-        [Visitors] * 2, autoreset_mode="SameStep", max_restarts=1, num_workers=2
-    ) as envs:
-        envs.reset()
-        alive = [envs.step([0] * 6)[4]["alive"].tolist() for _ in range(7)]
-        envs.reset()
-        infos = envs.rollout(lambda batch: [0] * len(batch["where"]), 7, info_keys=["alive"], **way).infos
-        assert infos["alive"].tolist() == alive
-        envs.processes[0].kill()
-        infos = envs.rollout(lambda batch: [0] * len(batch["where"]), 2, info_keys=["restarted"], **way).infos
-        assert infos["restarted"].tolist() == [[True] * 3 + [False] * 3, [False] * 6]
-
-
 def test_a_collector_refuses_envs_that_were_moved_and_not_put_back():
     with vecrt.AsyncVectorEnv(counters(2)) as envs:
         collector = Collector(envs)
@@ -386,29 +326,6 @@ def test_a_collector_refuses_envs_that_were_moved_and_not_put_back():
             collector.collect(Age(), 2)
         envs.restore(states)
         assert collector.collect(Age(), 1).observations[:, 2].tolist() == [2, 2, 3, 3]
-
-
-def test_a_pools_statistics_leave_out_a_lost_episode():
-    with vecrt.Pool(counters(1, length=4), episode_statistics=True, recycle_steps=7) as pool:
-        pool.async_reset()
-        pool.recv()
-        infos = [pool.step([0], [0])[4] for _ in range(30)]
-    assert sum("restarted" in info for info in infos) >= 3
-    assert {info["episode"]["l"][0] for info in infos if "episode" in info} == {4}
-
-
-@ways
-def test_a_batched_env_needs_no_final_info(way):
-    class Terse(SyncVectorEnv):
-        def step(self, actions):
-            *results, infos = super().step(actions)
-            return *results, {key: values for key, values in infos.items() if key == "final_obs"}
-
-    make = functools.partial(Terse, counters(2, length=2), autoreset_mode="SameStep")
-    with vecrt.AsyncVectorEnv([make] * 2, autoreset_mode="SameStep") as envs:
-        envs.reset()
-        rollout = envs.rollout(idle, 3, info_keys=["nothing"], **way)
-    assert rollout.observations[rollout.next_rows[:, 3], 1:].tolist() == [[0, 1], [0, 2], [1, 1]]
 
 
 def shared_megabytes():

@@ -178,3 +178,39 @@ def test_an_env_may_replace_its_own_step():
     with vecrt.AsyncVectorEnv([Fickle]) as envs:
         envs.reset()
         assert [envs.step(np.array([0]))[1][0] for _ in range(3)] == [1, 7, 7]
+
+
+def test_step_goes_through_the_halves_of_a_subclass():
+    class Doubles(vecrt.AsyncVectorEnv):
+        def step_wait(self, timeout=None):
+            observations, rewards, *rest = super().step_wait(timeout)
+            return observations, 2 * rewards, *rest
+
+    with Doubles([Counter]) as envs:
+        envs.reset()
+        assert envs.step(np.array([0]))[1].tolist() == [2]
+
+
+def test_ends_and_resets_fare_alike():
+    """With flags of every type, a reset's info that only Python can store, and options that come and go."""
+
+    class Short(Counter):
+        def reset(self, *, seed=None, options=None):
+            observation, _ = super().reset(seed=seed)
+            return observation, [{}, {"x": 1.5}, {"mask": np.ones(2)}][self.episode % 3] | (options or {})
+
+        def step(self, action):
+            flag = [bool, np.bool_, int][self.episode // 3 % 3](self.t == 1)
+            return super().step(action)[0], 1.0, flag and self.episode % 2 == 0, flag, {}
+
+    def results():
+        with vecrt.AsyncVectorEnv([Short] * 2, num_workers=0) as envs:
+            found = [envs.reset()]
+            for options in (None, {"level": 3}, None):
+                envs.set_reset_options(options)
+                found += [envs.step(np.zeros(2, int)) for _ in range(28)]
+            return found
+
+    compiled = results()
+    with without_core():
+        assert_same(compiled, results())

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import vecrt
-from tests.acting import Party, Remembers, Walk, play_party, play_walk
+from tests.acting import Party, Remembers, Walk, idle, play_party, play_walk
 from tests.checks import assert_same, modes
 from tests.envs import FAULTS, SPACES, Counter, Mortal, Sampler, counters, fail
 
@@ -19,10 +19,6 @@ def on_pool(fns, **settings):
 
 
 classes = pytest.mark.parametrize("make_envs", [vecrt.AsyncVectorEnv, on_pool], ids=["lockstep", "pool"])
-
-
-def idle(observations):
-    return np.zeros(len(observations), np.int64)
 
 
 @classes
