@@ -59,11 +59,20 @@ def test_an_env_may_first_use_cuda_anywhere(place, caller, tmp_path):
 
     if sys.argv[2] == "uses it first":
         use_gpu()
-    with vecrt.AsyncVectorEnv([OnGpu] * 2, num_workers=2) as envs:
-        envs.reset()
-        print([envs.step(np.zeros(2, int))[1].tolist() for _ in range(2)])
+
+    def rewards(context):
+        with vecrt.AsyncVectorEnv([OnGpu] * 2, num_workers=2, context=context) as envs:
+            envs.reset()
+            return [envs.step(np.zeros(2, int))[1].tolist() for _ in range(2)]
+
+    try:
+        print(rewards(None))
+    except RuntimeError as error:
+        print('context="forkserver"' in error.__notes__[-1], rewards("forkserver"))
     """
-    assert run_script(tmp_path, PRELUDE + source, place, caller) == "[[3.0, 3.0], [3.0, 3.0]]\n"
+    # A forked worker that has results cannot be started again without losing its episodes.
+    advised = "True " if (place, caller) == ("step", "uses it first") else ""
+    assert run_script(tmp_path, PRELUDE + source, place, caller) == advised + "[[3.0, 3.0], [3.0, 3.0]]\n"
 
 
 def test_several_mujoco_cameras_on_egl_share_a_worker(tmp_path):

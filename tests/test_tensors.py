@@ -220,3 +220,15 @@ def test_torch_stays_optional(tmp_path):
             print(error)
     """
     assert "`device` needs vecrt's extra `torch`" in run_script(tmp_path, source)
+
+
+def test_cuda_in_a_forked_worker_gets_advice():
+    def policy(observations):
+        torch.cuda._is_in_bad_fork = lambda: True
+        torch.cuda._initialized = False
+        torch.cuda._lazy_init()
+
+    with vecrt.AsyncVectorEnv(counters(1)) as envs, pytest.raises(RuntimeError) as caught:
+        envs.reset()
+        envs.rollout(policy, 1)
+    assert 'pass context="forkserver"' in caught.value.__notes__[-1]

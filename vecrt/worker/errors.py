@@ -51,6 +51,10 @@ class Failure(NamedTuple):
         if len(error.args) <= 1 and all(isinstance(text, str) for text in error.args):
             error.args = (" ".join([*error.args, f"({self.where})"]),)
         error.add_note(f"The worker's traceback ({self.where}):\n{self.trace.rstrip()}")
+        if "CUDA in forked subprocess" in self.summary:  # torch's words.
+            error.add_note(
+                'This process had used CUDA before it forked the worker: pass context="forkserver".'
+            )
         return error
 
     def _restore(self) -> object:
