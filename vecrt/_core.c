@@ -2,7 +2,7 @@
  *
  *   Signals   wakes workers and waits for them              system/signals.py
  *   Stepper   a worker's loop over its envs                 worker/group.py
- *   scatter, gather   actions onto the board, a batch off   board/board.py
+ *   scatter, gather   actions onto the board, a batch off   board/board.py, board/reading.py
  *   measure, cut, store   ragged arrays, such as graphs'    batching/columns.py, system/mailbox.py
  *
  * The board's columns are arrays of shape (slots, rows, ...); board/board.py describes them.
@@ -265,7 +265,8 @@ static PyObject *signals_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     PyArrayObject *page;
     long count;
     if (!PyArg_ParseTuple(args, "O!l", &PyArray_Type, &page, &count)) return NULL;
-    if (count < 0 || count % LANES || (size_t)PyArray_NBYTES(page) < sizeof(Counters) + (size_t)count * sizeof(Line))
+    if (count < 0 || count % LANES ||
+        (size_t)PyArray_NBYTES(page) < sizeof(Counters) + (size_t)count * sizeof(Line))
         return PyErr_Format(PyExc_ValueError, "the page is too small");
     Signals *self = create(type, args);
     if (!self) return NULL;
@@ -473,7 +474,8 @@ static double *reward_cell(Stepper *self, npy_intp index) {
 }
 
 /* This and the next two return a new reference, or NULL after an error. */
-static PyObject *store_step(Stepper *self, npy_intp index, PyObject *env, PyObject *result, General *general) {
+static PyObject *store_step(Stepper *self, npy_intp index, PyObject *env, PyObject *result,
+                            General *general) {
     if (PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 5) {
         int terminated = read_flag(ITEM(result, 2)), truncated = read_flag(ITEM(result, 3));
         bool ends = terminated || truncated;
@@ -487,7 +489,8 @@ static PyObject *store_step(Stepper *self, npy_intp index, PyObject *env, PyObje
     return PyObject_CallFunctionObjArgs(general->finish_step, env, result, NULL);
 }
 
-static PyObject *store_reset(Stepper *self, npy_intp index, PyObject *env, PyObject *result, General *general) {
+static PyObject *store_reset(Stepper *self, npy_intp index, PyObject *env, PyObject *result,
+                             General *general) {
     const char flags[] = {false, false, false, RESET | FRESH | VOID};
     *reward_cell(self, index) = 0;
     if (PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 2 &&
@@ -502,11 +505,13 @@ static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, General *
     if (!state) return NULL;
     bool has_ended = state == self->ended;
     Py_DECREF(state);
-    PyObject *call = PyObject_GetAttr(env, has_ended ? direct_reset_name : direct_name), *action, *result = NULL;
+    PyObject *call = PyObject_GetAttr(env, has_ended ? direct_reset_name : direct_name);
+    PyObject *action, *result = NULL;
     if (!call) return NULL;
     if (call != Py_None && has_ended) {
         self->progress[PHASE] = PHASE_RESET;
-        if ((result = PyObject_CallNoArgs(call))) Py_SETREF(result, store_reset(self, index, env, result, general));
+        result = PyObject_CallNoArgs(call);
+        if (result) Py_SETREF(result, store_reset(self, index, env, result, general));
     } else if (call != Py_None && (action = load_action(self->action, self->dtypes, index))) {
         self->progress[PHASE] = PHASE_STEP;
         result = PyObject_CallOneArg(call, action);
@@ -550,8 +555,8 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     PyTypeObject *array = &PyArray_Type, *tuple = &PyTuple_Type;
     if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!OOp", &self->observation, &self->action, tuple,
                                    &self->dtypes, array, &self->rewards, tuple, &self->flags, array,
-                                   &self->infos, array, &tasks, array, &slots, array, &seconds, array, &progress,
-                                   &self->running, &self->ended, &self->step_resets)) {
+                                   &self->infos, array, &tasks, array, &slots, array, &seconds, array,
+                                   &progress, &self->running, &self->ended, &self->step_resets)) {
         Py_XDECREF(self);
         return NULL;
     }

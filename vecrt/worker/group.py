@@ -1,4 +1,4 @@
-"""Several envs, which do their tasks one after another. This is the only autoreset code."""
+"""Several envs, which do their tasks one after another."""
 
 import contextlib
 import copy
