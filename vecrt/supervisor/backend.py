@@ -53,7 +53,7 @@ class Backend(Protocol):
     def processes(self) -> list[Any]: ...
 
     def close(self, grace: float) -> None:
-        """Give the envs `grace` seconds to close, then end everything."""
+        """Give each env `grace` seconds to close, then end everything."""
 
 
 class Share(NamedTuple):

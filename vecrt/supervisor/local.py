@@ -15,7 +15,7 @@ from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_
 from vecrt.supervisor import clock
 from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.options import Options
-from vecrt.supervisor.process import WorkerProcess, join_all
+from vecrt.supervisor.process import CLOSE_SECONDS, WorkerProcess, wait_for_closing
 from vecrt.supervisor.starting import Starter
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
@@ -27,7 +27,6 @@ from vecrt.worker.progress import Progress
 from vecrt.worker.server import Server
 
 _DESCRIPTORS = 10  # The most that one worker needs in the caller.
-_RETIRE_SECONDS = 3.0
 
 
 def count_workers(envs: int, options: Options) -> int:
@@ -101,7 +100,7 @@ class LocalBackend:
         with self._lock:
             if old := self._workers.get(worker):
                 old.ask_to_close()
-                join_all([old], _RETIRE_SECONDS)
+                wait_for_closing([old], CLOSE_SECONDS)
                 old.kill()
             self._workers[worker] = WorkerProcess(
                 self._posts[worker]
@@ -212,7 +211,8 @@ class LocalBackend:
                     handle.ask_to_close()
                 if self._server is not None:
                     self._server.close()
-                join_all(workers, grace)
+                if grace:
+                    wait_for_closing(workers, grace)
             finally:
                 for handle in workers:
                     handle.kill()

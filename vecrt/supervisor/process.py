@@ -1,9 +1,10 @@
 """The caller's handle on one worker process."""
 
 import contextlib
+import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import psutil
@@ -125,6 +126,25 @@ class WorkerProcess:
         else:
             post.signals.ring([self._lanes[0]], LEAVE)
 
+    @property
+    def closing_place(self) -> tuple[int, int] | None:
+        """How far it has got with closing: its phase, and the place of the env."""
+        phase = self._cells[progress.PHASE]
+        return (phase, self._cells[progress.INDEX]) if phase in (progress.CLOSE, progress.THREADS) else None
+
+    def warn_of_cut(self, grace: float) -> None:
+        if self.is_gone or self.closing_place is None:
+            return
+        (phase, index), span = self.closing_place, self._post.span
+        if phase == progress.THREADS:
+            text = f"threads of {name_envs(span)} ran for more than {grace:.2g} s after `close`"
+            text += ", so they were cut off"
+        else:
+            text = f"the `close` of env {span[index]} took more than {grace:.2g} s, so it was cut off"
+            if rest := span[index + 1 :]:
+                text += f", and {name_envs(rest)} {'was' if len(rest) == 1 else 'were'} not closed"
+        logging.getLogger("vecrt").warning(text)
+
     def kill(self) -> None:
         """End the worker and whatever its envs started, and release its descriptors. It can be repeated."""
         if self._identity is not None and not self.is_gone:
@@ -135,6 +155,24 @@ class WorkerProcess:
             join_all([self], 1.0)
             join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
             self.process.release()
+
+
+def wait_for_closing(workers: Collection[WorkerProcess], grace: float) -> None:
+    """Wait for workers that were asked to close. Each env gets `grace` seconds, and then their threads do."""
+    places = {worker: worker.closing_place for worker in workers}
+    deadlines = dict.fromkeys(workers, time.monotonic() + grace)
+    pause = 0.0002
+    while left := [worker for worker in workers if not worker.is_gone]:
+        now = time.monotonic()
+        for worker in left:
+            if (place := worker.closing_place) != places[worker]:
+                places[worker], deadlines[worker] = place, now + grace
+        if all(now >= deadlines[worker] for worker in left):
+            for worker in left:
+                worker.warn_of_cut(grace)
+            return
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.02)
 
 
 def join_all(

@@ -356,8 +356,11 @@ class Group:
         record.direct = record.kind.known_step = None  # The call may replace `step`.
         return record
 
-    def close(self) -> None:
+    def close(self, is_watched: bool) -> None:
+        """With `is_watched` the caller sees which env is closing. A crash's report needs the old phase."""
         for record in filter(None, self.records):
+            if is_watched:
+                self._progress.mark(progress.CLOSE, record.index)
             try:
                 record.kind.env.close()
             except Exception:

@@ -77,15 +77,19 @@ def _live(post: Post, start: int) -> None:
     server = Server(
         post.span, functools.partial(post.factories.load, seed), open_board, status, post.mailboxes
     )
-    code = 1
+    code, was_asked = 1, False
     try:
         server.serve(post.signals, post.worker, post.home)
+        code, was_asked = 0, True
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
         os.write(post.log.fd, f"{type(error).__name__}: {error}\n".encode())
     native.take_signals(lambda: None)
-    server.close()
+    server.close(is_watched=was_asked or bool(status.cells[progress.LEAVE]))
+    if was_asked:  # Then the caller limits the time. After a crash it is waiting for this process to end.
+        status.mark(progress.THREADS, 0)
+        threading._shutdown()  # type: ignore[attr-defined]  # As at the end of any Python program.
     end_processes(psutil.Process().children(recursive=True))
     for util in (multiprocessing.util, multiprocess.util):
         util._exit_function()  # Queues deliver what they hold.

@@ -9,12 +9,21 @@ PHASE, INDEX, TICKS, JOURNAL, LANE, LEAVE, INHERITED = range(7)
 SIZE = 8 * 7
 
 # `step_timeout` covers the phases after IDLE. In RETRY a new env is reset with arguments that have failed.
-START, BUILD, CALL, POLICY, IDLE, CLOSE, STEP, RESET, RETRY, OBSERVE = range(10)
-NAMES = (
-    "start-up,its constructor,a call,the policy,between calls,close,step,reset,reset,its observation".split(
-        ","
-    )
-)
+# In THREADS the envs are closed, and the worker waits for the threads that they left.
+START, BUILD, CALL, POLICY, IDLE, CLOSE, STEP, RESET, RETRY, OBSERVE, THREADS = range(11)
+NAMES = {
+    START: "start-up",
+    BUILD: "its constructor",
+    CALL: "a call",
+    POLICY: "the policy",
+    IDLE: "between calls",
+    CLOSE: "close",
+    STEP: "step",
+    RESET: "reset",
+    RETRY: "reset",
+    OBSERVE: "its observation",
+    THREADS: "close",
+}
 
 
 class Progress:

@@ -86,7 +86,7 @@ class Server:
         while True:
             lane, word = take(worker, home)
             if word == LEAVE:
-                raise SystemExit(0)
+                return
             answer(lane, self.handle(lane, word))
 
     def handle(self, number: int, word: int) -> int:
@@ -269,10 +269,10 @@ class Server:
         """Each is pickled at once, so that an error names its env."""
         return [pickling.dumps_reply([pickling.dumps_reply(result) for result in results])]
 
-    def close(self) -> None:
+    def close(self, is_watched: bool = False) -> None:
         for lane in self._lanes:
             lane.unfinished = None
-        self._group.close()
+        self._group.close(is_watched)
 
 
 class _WaitProbe:
