@@ -1,10 +1,16 @@
 """An env in a worker fares as it would in a process of its own."""
 
 import concurrent.futures
+import copy
+import os
 import threading
 import time
 
+import numpy as np
+import pytest
+
 import vecrt
+from tests.checks import needs_fork
 from tests.envs import Counter
 
 
@@ -54,3 +60,20 @@ def test_what_has_to_be_cut_off_at_close_is_named(caplog):
         "threads of env 3 to env 5 ran for more than 1 s after `close`, so they were cut off",
     ]
     assert not any(process.is_alive() for process in envs.processes)
+
+
+@needs_fork
+def test_a_forked_child_cannot_move_its_parents_envs_and_nobody_can_copy_them():
+    with vecrt.AsyncVectorEnv([Counter]) as envs:
+        envs.reset()
+        if (child := os.fork()) == 0:
+            try:
+                envs.step(np.array([0]))
+            except vecrt.WorkerError as error:
+                os._exit(0 if "the process that built it" in str(error) else 2)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        with pytest.raises(TypeError, match="cannot be copied"):
+            copy.deepcopy(envs)
+        assert envs.step(np.array([0]))[0].tolist() == [[0, 0, 1]]

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+import weakref
 from collections import deque
 from time import monotonic
 from typing import Any
@@ -32,6 +33,8 @@ from vecrt.worker.server import Description
 _NOTHING = request("set_options", [], [])
 _Fault = tuple[BaseException, str | None]  # An error, and the reason why it is fatal if it is.
 
+_supervisors: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
+
 
 class Supervisor:
     """`submit` orders by lane, then `wait` for some or all.
@@ -55,6 +58,7 @@ class Supervisor:
         self.activity: str | None = None
         self.needs_reset: str | None = None
         self.is_closed = False
+        _supervisors.add(self)
         self.submissions = 0
         self.usual_orders = dict.fromkeys(range(0, LANES * len(self.spans), LANES), Order())
         self._options, self._name, self._owner = options, name, os.getpid()
@@ -318,3 +322,13 @@ class Supervisor:
         finally:
             self._replies = {}
             self.backend.close(max(0.0, deadline - monotonic()))
+
+
+def _disown_all() -> None:
+    """A forked child shares the boards, so its steps would move its parent's envs."""
+    for supervisor in _supervisors:
+        supervisor._broken = "only the process that built it may use it, and this is a fork of that"
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
