@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import vecrt
-from tests.checks import needs_fork
+from tests.checks import needs_fork, run_script
 from tests.envs import Counter
 
 
@@ -77,3 +77,22 @@ def test_a_forked_child_cannot_move_its_parents_envs_and_nobody_can_copy_them():
         with pytest.raises(TypeError, match="cannot be copied"):
             copy.deepcopy(envs)
         assert envs.step(np.array([0]))[0].tolist() == [[0, 0, 1]]
+
+
+@needs_fork
+def test_a_class_of_the_script_is_the_same_class_in_a_forked_worker(tmp_path):
+    source = """
+        import enum, gymnasium, vecrt
+        Level = enum.Enum("Level", "EASY HARD")
+        class Piece: pass
+        class Game(gymnasium.Env):
+            observation_space = action_space = gymnasium.spaces.Discrete(4)
+            def reset(self, *, seed=None, options=None):
+                found = (options["level"] is Level.HARD) + 2 * isinstance(options["piece"], Piece)
+                return found, {"level": Level.EASY}
+        gymnasium.register("Game-v0", entry_point=Game)
+        with vecrt.make_vec("Game-v0", 2, vector_kwargs={"context": "fork"}) as envs:
+            observations, infos = envs.reset(options={"level": Level.HARD, "piece": Piece()})
+        print(observations.tolist(), infos["level"][0] is Level.EASY)
+    """
+    assert run_script(tmp_path, source) == "[3, 3] True\n"

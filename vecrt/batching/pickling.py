@@ -3,7 +3,7 @@
 import io
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import cloudpickle
@@ -30,6 +30,22 @@ class Pickler(cloudpickle.Pickler):
             _complete.add(obj)
             return make, args, (fill, state), items, pairs, _fill_once
         return reduced
+
+
+def share_script_classes() -> None:
+    """Before a fork: let the script's classes arrive in the child as those that it has already.
+
+    cloudpickle sends such a class by value, and finds the original only if it had a name for it at the fork.
+    """
+    unvisited, seen = [object], set()
+    while unvisited:
+        for kind in type.__subclasses__(unvisited.pop()):
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                unvisited.append(kind)
+                if vars(kind).get("__module__") == "__main__" and isinstance(kind, Hashable):
+                    cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
+                    _complete.add(kind)
 
 
 def dumps(value: Any) -> bytes:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from vecrt.batching import pickling
 from vecrt.supervisor import hazards
 from vecrt.supervisor.launching import Process, Template
 from vecrt.system import native
@@ -39,6 +40,8 @@ class Starter:
         self.may_deadlock = self._method == "fork" and threading.active_count() > 1
         self._may_retry = may_choose and bool(self._gpu or self.may_deadlock)
         self._spawned = {post.worker for post in posts if self._must_spawn(post)}
+        if posts and self._method == "fork":
+            pickling.share_script_classes()
         late = functools.cache(hazards.late_variable)
         for post in posts if self._method == "fork" else ():
             if reason := next(filter(None, map(late, _changed(post))), None):
