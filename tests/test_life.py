@@ -5,13 +5,14 @@ import copy
 import os
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import vecrt
-from tests.checks import needs_fork, run_script
-from tests.envs import Counter
+from tests.checks import assert_same, needs_fork, run_script
+from tests.envs import GRAPH, Counter, Sampler
 
 
 def test_each_env_has_the_whole_time_to_close(context, tmp_path, caplog):
@@ -96,3 +97,13 @@ def test_a_class_of_the_script_is_the_same_class_in_a_forked_worker(tmp_path):
         print(observations.tolist(), infos["level"][0] is Level.EASY)
     """
     assert run_script(tmp_path, source) == "[3, 3] True\n"
+
+
+def test_a_restart_decodes_the_last_ragged_values_once(monkeypatch):
+    with vecrt.AsyncVectorEnv([lambda: Sampler(GRAPH)] * 16, num_workers=1, max_restarts=1) as envs:
+        last = envs.reset(seed=0)[0]
+        envs.processes[0].kill()
+        opened = mock.Mock(wraps=envs._board.open_reply)
+        monkeypatch.setattr(envs._board, "open_reply", opened)
+        assert_same(envs.step([0] * 16)[0], last)
+        assert opened.call_count == 2  # For the restart, and for the step's own result.

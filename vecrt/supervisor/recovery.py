@@ -190,11 +190,11 @@ class Recovery:
         if board is None:
             return order
         moving = self._envs_with_tasks(worker)
-        replacements = {}
+        replacements, opened = {}, dict[bytes, list[Any]]()
         for env in envs:
             last_slot = board.previous[env] if env in moving else board.slots[env]
             replacements[env] = self.histories[env].replacement(
-                board, last_slot if state.has_results else None
+                board, last_slot if state.has_results else None, opened
             )
         rebuild = request("rebuild", board.plan, replacements, delay, state.journal, order.message, is_first)
         return order._replace(message=rebuild.message)

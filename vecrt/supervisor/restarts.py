@@ -30,14 +30,19 @@ class History:
     streak: int = 0  # Restarts in a row with no real step in between.
     failed_at: float = -np.inf  # Its worker's count of steps.
 
-    def replacement(self, board: Board, slot: int | None) -> Replacement:
-        """`slot` has its last good results, if it has any."""
+    def replacement(self, board: Board, slot: int | None, opened: dict[bytes, list[Any]]) -> Replacement:
+        """`slot` has its last good results, if it has any.
+
+        Neighbours share their reply, so `opened` keeps the ragged values of those that have been decoded.
+        """
         self.replaced += 1
         rows = None
         if slot is not None:
             own = board.rows(range(self.env, self.env + 1))
             message, first = self.ragged
-            pieces = board.open_reply(message)[0] if board.codecs else []
+            if message not in opened:
+                opened[message] = board.open_reply(message)[0] if board.codecs else []
+            pieces = opened[message]
             rows = board.save(
                 slot, own, [[x[first + i] for i in range(own.stop - own.start)] for x in pieces]
             )
