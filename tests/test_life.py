@@ -2,16 +2,18 @@
 
 import concurrent.futures
 import copy
+import itertools
 import os
 import threading
 import time
 from unittest import mock
 
+import gymnasium
 import numpy as np
 import pytest
 
 import vecrt
-from tests.checks import assert_same, needs_fork, run_script
+from tests.checks import assert_matches_sync, assert_same, needs_fork, run_script
 from tests.envs import GRAPH, Counter, Sampler
 
 
@@ -107,3 +109,19 @@ def test_a_restart_decodes_the_last_ragged_values_once(monkeypatch):
         monkeypatch.setattr(envs._board, "open_reply", opened)
         assert_same(envs.step([0] * 16)[0], last)
         assert opened.call_count == 2  # For the restart, and for the step's own result.
+
+
+def test_a_wrapper_that_is_put_in_during_a_reset_takes_effect():
+    def make():
+        env, resets = gymnasium.make("CartPole-v1"), itertools.count(1)
+        reset = env.unwrapped.reset
+
+        def swapping(**arguments):
+            if next(resets) in (2, 4):
+                env.env = gymnasium.wrappers.TransformReward(env.env, lambda reward: 2 * reward)
+            return reset(**arguments)
+
+        env.unwrapped.reset = swapping
+        return env
+
+    assert_matches_sync(vecrt.AsyncVectorEnv([make]), [make], steps=80, act=lambda _: np.array([1]))

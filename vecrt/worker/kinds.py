@@ -18,7 +18,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.records import InfoWriter
 from vecrt.board.board import Board, Rows
-from vecrt.worker.shortcut import shortcut
+from vecrt.worker.shortcut import follow_changes, shortcut
 
 Result = tuple[Any, Any, Any, Any, Any]
 
@@ -78,7 +78,10 @@ class Single:
         self.env.set_wrapper_attr(name, value)
 
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
-        return self.env.reset(**arguments)
+        result = self.env.reset(**arguments)
+        if self.known_step:
+            follow_changes(self.known_step)
+        return result
 
     def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
         """`actions` has a batch for each leaf of `layout`, in which this env's rows start `at`."""

@@ -23,8 +23,9 @@ _READY = ("_has_reset", "checked_step", "checked_data_reuse")
 class _Twin:
     """Shares a `TimeLimit`'s attributes, but for `env`. So the wrappers themselves stay as they are."""
 
-    __slots__ = ("__dict__", "env")
+    __slots__ = ("__dict__", "env", "links")
     env: Any
+    links: list[tuple[dict[str, Any], Any]]  # The attributes of each wrapper that is passed, and its `env`.
 
 
 def _is_known(kind: type) -> bool:
@@ -48,9 +49,20 @@ def shortcut(env: Any) -> Callable[[Any], Any] | None:
     if not _is_plain(env, TimeLimit) or not _is_known(Wrapper):
         return functools.partial(_step, env)
     twin = _Twin()
-    twin.__dict__, twin.env = vars(env), env.env
+    twin.__dict__, twin.env, twin.links = vars(env), env.env, [(vars(env), env.env)]
     while _is_plain(twin.env, OrderEnforcing, PassiveEnvChecker):
         if not all(vars(twin.env).get(name, True) for name in _READY):
             return None
+        twin.links.append((vars(twin.env), twin.env.env))
         twin.env = twin.env.env
     return TimeLimit.step.__get__(twin)
+
+
+def follow_changes(step: Callable[[Any], Any]) -> None:
+    """After a reset, which may have put other wrappers in: if so, `step` passes none from now on."""
+    twin = getattr(step, "__self__", None)
+    if type(twin) is _Twin:
+        for attributes, inner in twin.links:
+            if attributes["env"] is not inner:
+                twin.env = vars(twin)["env"]
+                return
