@@ -83,22 +83,20 @@ def test_a_forked_child_cannot_move_its_parents_envs_and_nobody_can_copy_them():
 
 
 @needs_fork
-def test_a_class_of_the_script_is_the_same_class_in_a_forked_worker(tmp_path):
+def test_an_enum_of_the_script_is_the_same_class_in_a_forked_worker(tmp_path):
     source = """
         import enum, gymnasium, vecrt
         Level = enum.Enum("Level", "EASY HARD")
-        class Piece: pass
         class Game(gymnasium.Env):
             observation_space = action_space = gymnasium.spaces.Discrete(4)
             def reset(self, *, seed=None, options=None):
-                found = (options["level"] is Level.HARD) + 2 * isinstance(options["piece"], Piece)
-                return found, {"level": Level.EASY}
+                return int(options["level"] is Level.HARD), {"level": Level.EASY}
         gymnasium.register("Game-v0", entry_point=Game)
         with vecrt.make_vec("Game-v0", 2, vector_kwargs={"context": "fork"}) as envs:
-            observations, infos = envs.reset(options={"level": Level.HARD, "piece": Piece()})
+            observations, infos = envs.reset(options={"level": Level.HARD})
         print(observations.tolist(), infos["level"][0] is Level.EASY)
     """
-    assert run_script(tmp_path, source) == "[3, 3] True\n"
+    assert run_script(tmp_path, source) == "[1, 1] True\n"
 
 
 def test_a_restart_decodes_the_last_ragged_values_once(monkeypatch):

@@ -1,9 +1,10 @@
 """Pickling that carries classes from scripts and notebooks to a worker and back."""
 
+import enum
 import io
 import pickle
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -32,20 +33,16 @@ class Pickler(cloudpickle.Pickler):
         return reduced
 
 
-def share_script_classes() -> None:
-    """Before a fork: let the script's classes arrive in the child as those that it has already.
+def share_script_enums(base: type = enum.Enum) -> None:
+    """Before a fork: let the script's enums arrive in the child as those that it has already.
 
     cloudpickle sends such a class by value, and finds the original only if it had a name for it at the fork.
     """
-    unvisited, seen = [object], set()
-    while unvisited:
-        for kind in type.__subclasses__(unvisited.pop()):
-            if id(kind) not in seen:
-                seen.add(id(kind))
-                unvisited.append(kind)
-                if vars(kind).get("__module__") == "__main__" and isinstance(kind, Hashable):
-                    cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
-                    _complete.add(kind)
+    for kind in base.__subclasses__():
+        share_script_enums(kind)
+        if kind.__module__ == "__main__":
+            cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
+            _complete.add(kind)
 
 
 def dumps(value: Any) -> bytes:

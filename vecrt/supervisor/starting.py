@@ -41,7 +41,7 @@ class Starter:
         self._may_retry = may_choose and bool(self._gpu or self.may_deadlock)
         self._spawned = {post.worker for post in posts if self._must_spawn(post)}
         if posts and self._method == "fork":
-            pickling.share_script_classes()
+            pickling.share_script_enums()
         late = functools.cache(hazards.late_variable)
         for post in posts if self._method == "fork" else ():
             if reason := next(filter(None, map(late, _changed(post))), None):
