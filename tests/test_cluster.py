@@ -101,6 +101,14 @@ def test_failed_episodes_come_back_from_a_pool_with_tensors():
     assert (first.length, first.error) == (3, None) and isinstance(second.error, ZeroDivisionError)
 
 
+def test_envs_that_wait_in_turn_get_their_warning():
+    with RayVectorEnv(counters(4, pause=0.01), 2) as envs:
+        envs.reset()
+        with pytest.warns(UserWarning, match="mostly wait.*num_actors"):
+            steps = [envs.step(np.zeros(4, int))[0][:, 2].tolist() for _ in range(8)]
+    assert steps[-1] == [8] * 4
+
+
 def test_agents_snapshots_rollouts_and_workers_variables():
     def use(envs):
         with envs:

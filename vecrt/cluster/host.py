@@ -94,7 +94,7 @@ class Host(Resident):
         order = self._running.pop(lane)
         if type(reply) is Reply:
             has_failed = reply.loss is not None or reply.flags & FAILED
-            reply = reply._replace(message=reply.message and bytes(reply.message))
+            reply = reply._replace(message=bytes(reply.message))
         else:
             has_failed, reply = False, reply and bytes(reply)
         if order.rolls:
