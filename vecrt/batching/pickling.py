@@ -33,7 +33,7 @@ class Pickler(cloudpickle.Pickler):
         return reduced
 
 
-def share_script_enums(base: type = enum.Enum) -> None:
+def share_script_enums(base: type[enum.Enum] = enum.Enum) -> None:
     """Before a fork: let the script's enums arrive in the child as those that it has already.
 
     cloudpickle sends such a class by value, and finds the original only if it had a name for it at the fork.
