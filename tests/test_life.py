@@ -14,7 +14,7 @@ import pytest
 
 import vecrt
 from tests.checks import assert_matches_sync, assert_same, needs_fork, run_script
-from tests.envs import GRAPH, Counter, Sampler
+from tests.envs import GRAPH, Counter, Sampler, Scripted
 
 
 def test_each_env_has_the_whole_time_to_close(context, tmp_path, caplog):
@@ -123,3 +123,12 @@ def test_a_wrapper_that_is_put_in_during_a_reset_takes_effect():
         return env
 
     assert_matches_sync(vecrt.AsyncVectorEnv([make]), [make], steps=80, act=lambda _: np.array([1]))
+
+
+@pytest.mark.parametrize("value, dtype", [(70_000, np.float16), (70_000.0, np.float16), (1e300, np.float32)])
+def test_a_number_that_is_too_large_for_its_float_is_refused(value, dtype):
+    space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), dtype)
+    with vecrt.AsyncVectorEnv([lambda: Scripted(space, [[np.inf, 0.5], [1, value]])]) as envs:
+        assert envs.reset()[0].tolist() == [[np.inf, 0.5]]
+        with pytest.raises(ValueError, match=f"expected {np.dtype(dtype)} values, got {str(value)[:2]}"):
+            envs.step([0])

@@ -58,16 +58,31 @@ class ArrayLeaf(Leaf):
             raise TypeError(f"{self.name}: expected {self.dtype} values of shape {shape}, got {value!r:.80}")
         if array.shape != shape:
             raise ValueError(f"{self.name}: expected shape {shape}, got shape {array.shape}")
-        if self.dtype.kind == "f" or np.can_cast(array.dtype, self.dtype):
+        if np.can_cast(array.dtype, self.dtype):
             return array.astype(self.dtype, copy=False)
+        if self.dtype.kind == "f":
+            return self._rounded(array)
         with np.errstate(invalid="ignore"):
             result = array.astype(self.dtype)
-        changed = result != array
+        self._refuse(array, changed=result != array)
+        return result
+
+    def _rounded(self, array: np.ndarray) -> np.ndarray:
+        """A float may lose digits, but a finite one must not become infinite."""
+        try:
+            with np.errstate(over="raise"):
+                return array.astype(self.dtype)
+        except FloatingPointError:
+            with np.errstate(over="ignore"):
+                result = array.astype(self.dtype)
+        self._refuse(array, changed=np.isinf(result) & np.isfinite(array))
+        return result
+
+    def _refuse(self, array: np.ndarray, changed: np.ndarray) -> None:
         if changed.any():
             raise ValueError(
                 f"{self.name}: expected {self.dtype} values, got {array[changed].flat[0]} ({array.dtype})"
             )
-        return result
 
 
 def find_leaves(space: spaces.Space[Any], root: str, path: Path = ()) -> list[Leaf]:
