@@ -230,3 +230,16 @@ def test_vector_rewards_in_each_mode_and_behind_a_wrapper_that_sums_them(mode):
         with vecrt.AsyncVectorEnv([lambda wrap=wrap: wrap(Two(length=1))], autoreset_mode=mode) as envs:
             envs.reset()
             assert envs.step([0])[1].tolist() == [reward]
+
+
+@pytest.mark.parametrize("agents", ["rows", "dict"])
+def test_a_reward_for_an_agent_that_has_left_arrives(agents):
+    class Generous(Visitors):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, {"guest": 10.0} | rewards, *rest
+
+    with vecrt.AsyncVectorEnv([Generous], agents=agents) as envs:
+        envs.reset()
+        actions = [0, 0, 0] if agents == "rows" else dict.fromkeys(envs.agents, [0])
+        assert [envs.step(actions)[1].ravel()[1] for _ in range(3)] == [1, 10, 1]

@@ -57,7 +57,7 @@ class AgentRows(Layered):
             agent: layout.build([leaf[row] for leaf in actions]) for row, agent in enumerate(self.agents, at)
         }
 
-    def _by_agent(self, present: set[Any], observations: Any, *others: Any) -> Result:
+    def _by_agent(self, present: set[Any], observations: Any, paid: Any, *others: Any) -> Result:
         if not present <= self._known:
             raise ValueError(
                 f"the agents {sorted(map(str, present - self._known))} are not in `possible_agents`"
@@ -66,9 +66,11 @@ class AgentRows(Layered):
             observations[agent] if agent in present and agent in observations else empty
             for agent, empty in zip(self.agents, self._empty)
         ]
-        rewards, terminated, truncated, infos = (
+        # An agent that has left may still get its share of a team's reward.
+        rewards = [paid.get(agent, 0.0) for agent in self.agents]
+        terminated, truncated, infos = (
             [values.get(agent, default) if agent in present else default for agent in self.agents]
-            for values, default in zip(others, (0.0, False, False, None))
+            for values, default in zip(others, (False, False, None))
         )
         return seen, rewards, terminated, truncated, infos
 
