@@ -220,14 +220,14 @@ def test_vector_rewards_equal_mo_gymnasiums(workers):
 
 @modes
 def test_vector_rewards_in_each_mode_and_behind_a_wrapper_that_sums_them(mode):
-    class Two(Counter):
-        reward_space, gain = gymnasium.spaces.Box(0, 9, (2,)), np.array([1.0, 2.0])
-
     for wrap, reward in (
         (lambda env: env, [1, 2]),
         (lambda env: gymnasium.wrappers.TransformReward(env, sum), 3),
+        (Summed, 3),
     ):
-        with vecrt.AsyncVectorEnv([lambda wrap=wrap: wrap(Two(length=1))], autoreset_mode=mode) as envs:
+        with vecrt.AsyncVectorEnv(
+            [lambda wrap=wrap: wrap(TwoRewards(length=1))], autoreset_mode=mode
+        ) as envs:
             envs.reset()
             assert envs.step([0])[1].tolist() == [reward]
 
@@ -243,3 +243,37 @@ def test_a_reward_for_an_agent_that_has_left_arrives(agents):
         envs.reset()
         actions = [0, 0, 0] if agents == "rows" else dict.fromkeys(envs.agents, [0])
         assert [envs.step(actions)[1].ravel()[1] for _ in range(3)] == [1, 10, 1]
+
+
+class TwoRewards(Counter):
+    reward_space, gain = gymnasium.spaces.Box(0, 9, (2,)), np.array([1.0, 2.0])
+
+
+class Summed(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward.sum(), *rest
+
+
+def test_one_plain_number_among_vector_rewards_is_refused():
+    with vecrt.AsyncVectorEnv([TwoRewards] * 2) as envs:
+        envs.reset()
+        assert envs.step([0, 0])[1].tolist() == [[1, 2], [1, 2]]
+        envs.set_attr("gain", 0.0, indices=1)
+        with pytest.raises(TypeError, match="row 1 got one number, but the other rewards are vectors"):
+            envs.step([0, 0])
+
+
+def test_a_pools_rewards_have_one_shape_from_the_first_batch_on():
+    class Declared(Summed):
+        reward_space = None
+
+    for wrap in (Declared, lambda env: gymnasium.wrappers.TransformReward(env, sum)):
+        with vecrt.Pool([lambda wrap=wrap: wrap(TwoRewards())]) as pool:
+            pool.async_reset()
+            assert [pool.recv()[1].tolist(), pool.step([0], [0])[1].tolist()] == [[0], [3]]
+    with vecrt.Pool([lambda: Summed(TwoRewards())]) as pool:
+        pool.async_reset()
+        assert pool.recv()[1].tolist() == [[0, 0]]
+        with pytest.raises(TypeError, match="reward_space = None"):
+            pool.step([0], [0])

@@ -68,7 +68,7 @@ class Board:
         tasks, slots, previous: For each env: what to do, the slot to write, and the slot written before.
         columns: Arrays of shape (slots, rows, ...), by name; the observation's array leaves by number.
             "ended" is true while a row waits for a reset. `batching/events.py` explains "events".
-        is_scalarized: One flag, for good: a wrapper turns the envs' reward vectors into numbers.
+        reward_form: One cell, for envs with a `reward_space`. `reading.py` explains it.
         infos: A column of flat numeric infos, which the compiled core writes. `info_sizes` is 0 for none.
     """
 
@@ -113,7 +113,7 @@ class Board:
         self.seconds = np.ndarray(envs, np.float64, buffer, head[0])
         self.tasks, self.slots, self.previous = np.ndarray((3, envs), np.uint8, buffer, head[1])
         self.cells = buffer.data[head[1] : head[1] + 3 * envs]  # The three together.
-        self.is_scalarized = np.ndarray(1, np.bool_, buffer, head[1] + 3 * envs)
+        self.reward_form = np.ndarray(1, np.uint8, buffer, head[1] + 3 * envs)
         self.action_codes = list(np.ndarray((len(self._widths), n), np.uint8, buffer, head[2]))
         self.action_cells = [
             np.ndarray((n, x), np.uint8, buffer, at) for x, at in zip(self._widths, head[3:])

@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from vecrt.batching import events
-from vecrt.batching.batch import Batch, RowIndex, StepResult
+from vecrt.batching.batch import Batch, RowIndex, StepResult, row_numbers
 from vecrt.batching.compiled import core
 from vecrt.batching.infos import batch_infos, list_infos
 from vecrt.batching.records import Block, read_blocks, read_shared
 from vecrt.board.board import Board
 
 _COLUMNS = ("rewards", "terminated", "truncated", "events")
+
+# A wrapper may turn reward vectors into numbers, and leave the env's `reward_space` in sight. So the first
+# rewards that are handed out settle the form of all.
+UNSETTLED, VECTORS, NUMBERS = range(3)
 
 
 class Reader:
@@ -96,10 +100,25 @@ class Reader:
         if space is None:
             batch.agent_flags = extras
             return
-        # A wrapper may turn the vector into one number, and leave the env's `reward_space` in sight.
-        if extras[0].any():
-            self._board.is_scalarized[0] = True
-        if self._board.is_scalarized[0]:
+        self._check_reward_form(batch, is_number=extras[0])
+        if self._board.reward_form[0] == NUMBERS:
             batch.rewards = batch.rewards.reshape(len(batch.rewards), -1)[:, 0].copy()
         elif np.dtype(space.dtype).kind == "f":
             batch.rewards = batch.rewards.astype(space.dtype)
+
+    def _check_reward_form(self, batch: Batch, is_number: np.ndarray) -> None:
+        is_step = ~events.has(batch.events, events.VOID)
+        if not is_step.any():
+            return
+        cell = self._board.reward_form
+        if cell[0] == UNSETTLED:
+            cell[0] = NUMBERS if is_number[is_step].all() else VECTORS
+        wrong = is_step & (is_number != (cell[0] == NUMBERS))
+        if wrong.any():
+            row = row_numbers(batch.rows)[wrong][0]
+            got, others = ("a vector", "numbers") if cell[0] == NUMBERS else ("one number", "vectors")
+            raise TypeError(
+                f"reward: row {row} got {got}, but the other rewards are {others}. An env must always give "
+                "the shape of its `reward_space`, and a wrapper that makes one number of that should set "
+                "`reward_space = None`"
+            )

@@ -10,6 +10,7 @@ from vecrt.acting.policy import AnyPolicy
 from vecrt.batching import arrays
 from vecrt.batching.batch import StepResult, row_numbers
 from vecrt.batching.rollouts import Rollout
+from vecrt.board import reading
 from vecrt.board.protocol import PAUSE, RESET, RESTORE, STEP
 from vecrt.supervisor.options import Options, check_count
 from vecrt.vector import arguments
@@ -161,6 +162,8 @@ class Pool(Base):
         if batch is None:
             self._supervisor.end()
             raise WaitTimeout(f"The call to `recv` has timed out after {timeout} second(s).")
+        if self._plan.reward_space is not None and self._board.reward_form[0] == reading.UNSETTLED:
+            self._board.reward_form[0] = reading.VECTORS  # A pool's resets come with rewards.
         if self._statistics:
             self._statistics.add(batch)
         infos = batch.infos

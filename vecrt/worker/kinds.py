@@ -18,6 +18,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.records import InfoWriter
 from vecrt.board.board import Board, Rows
+from vecrt.worker.rewards import find_reward_space
 from vecrt.worker.shortcut import follow_changes, shortcut
 
 Result = tuple[Any, Any, Any, Any, Any]
@@ -61,15 +62,7 @@ class Single:
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._find_reward_space()
-
-    def _find_reward_space(self) -> None:
-        for layer in layers(self.env):
-            if type(layer).__name__ == "LinearReward":  # MO-Gymnasium's, which gives one number.
-                return
-            if isinstance(space := getattr(layer, "reward_space", None), spaces.Box):
-                self.reward_space = space if space.shape else None
-                return
+        self.reward_space = find_reward_space(layers(env))
 
     def get(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name)
@@ -172,7 +165,7 @@ class Batched(Layered):
     def __init__(self, env: Any, mode: AutoresetMode) -> None:
         self.env, self.size, self._mode = env, int(env.num_envs), mode
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
-        self._find_reward_space()
+        self.reward_space = find_reward_space(layers(env))
         own = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         if own is not mode:
             raise ValueError(
