@@ -197,7 +197,8 @@ def test_a_lost_batched_env_ends_each_episode_once():
         envs.step([0, 0])
         envs.processes[0].kill()
         steps = [envs.step([0, 0]) for _ in range(3)]
-    assert [step[0][:, 2].tolist() for step in steps] == [[1, 1], [0, 0], [1, 1]]
+    assert [step[0][:, 2].tolist() for step in steps] == [[0, 1], [0, 0], [1, 1]]
+    assert [step[0][0, 1] for step in steps] == [0, 0, 0]  # The new env was reset once.
     assert [step[3].tolist() for step in steps[:2]] == [[False, True], [False, False]]
     assert [step[4]["restarted"].tolist() for step in steps[:2]] == [[True, True], [True, False]]
 

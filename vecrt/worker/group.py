@@ -22,7 +22,7 @@ from vecrt.board.journal import Journal
 from vecrt.board.protocol import LANES, Replacement
 from vecrt.sensing import in_place
 from vecrt.worker import progress, snapshots
-from vecrt.worker.kinds import Result, Slot
+from vecrt.worker.kinds import Batched, Result, Slot, with_observations
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import EnvState, Record
 
@@ -141,16 +141,13 @@ class Group:
         if (task := self._tasks[record.index]) not in protocol.STEPS:
             self._do_other(record, task)
         elif record.state is EnvState.ENDED:
-            self._finish_reset(record, self._autoreset(record))
+            early, record.finished = record.finished, None
+            self._finish_reset(record, (early[0], early[4]) if early else self._autoreset(record))
         elif record.state is EnvState.FINISHED:
             assert record.finished is not None
             self._finish(record, record.finished, _AFTER_END)
         elif record.state is EnvState.LOST:
-            assert record.last is not None
-            had_ended = record.last.columns["ended"]
-            self._finish(record, record.kind.lost(self._board.layout, record.last), _AFTER_LOSS)
-            if had_ended.any():  # Those rows of a batched env are reset a step late, with the others.
-                record.restarted = had_ended
+            self._report_loss(record)
         else:
             actions, at = self._actions, record.row - self._rows.start
             if not actions:
@@ -163,6 +160,21 @@ class Group:
             else:
                 result = record.kind.step(self._board.action_layout, actions, at)
             self._finish(record, result)
+
+    def _report_loss(self, record: Record) -> None:
+        assert record.last is not None
+        last, kind, layout = record.last, record.kind, self._board.layout
+        had_ended = last.columns["ended"]
+        if not isinstance(kind, Batched) or not had_ended.any():
+            self._finish(record, kind.lost(layout, last), _AFTER_LOSS)
+            return
+        # Some rows are due for their reset, and a batched env can only reset all. So those rows show the
+        # reset now, and again in the next step, when the others join them.
+        first = kind.first(*self._autoreset(record))
+        self._finish(
+            record, kind.lost(layout, with_observations(layout, last, had_ended, first[0])), _AFTER_LOSS
+        )
+        record.restarted, record.finished = had_ended, first
 
     def _finish(self, record: Record, result: Result, shared: int = 0) -> None:
         """Store the result of a step, after a reset if the mode asks for one.

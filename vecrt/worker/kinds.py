@@ -228,3 +228,17 @@ def _batch(layout: Layout, rows: Rows) -> Any:
 def samples(layout: Layout, rows: Rows) -> list[Any]:
     """The observation of each row."""
     return list(unbatch(layout.space, _batch(layout, rows), len(rows.columns["ended"])))
+
+
+def with_observations(layout: Layout, rows: Rows, chosen: np.ndarray, batch: Any) -> Rows:
+    """A copy of `rows` in which the `chosen` ones have their observations from `batch`."""
+    columns, ragged = dict(rows.columns), []
+    for leaf, part in zip(layout.leaves, layout.split(batch)):
+        if isinstance(leaf, ArrayLeaf):
+            number = layout.fixed.index(leaf)
+            columns[number] = columns[number].copy()
+            columns[number][chosen] = leaf.cast(part, columns[number].shape)[chosen]
+        else:
+            olds = rows.ragged[len(ragged)]
+            ragged.append([new if is_chosen else old for is_chosen, new, old in zip(chosen, part, olds)])
+    return Rows(columns, ragged)

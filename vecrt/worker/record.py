@@ -43,7 +43,7 @@ class Record:
 
     Attributes:
         last: The last results of the env that it replaces.
-        finished: The step that the state FINISHED reports.
+        finished: The step that the state FINISHED reports, or in the state ENDED a reset that is done.
         restarted: Which of its rows have to report the restart.
         seed: For its first reset.
         is_blank: It has never been reset.
