@@ -278,3 +278,38 @@ def test_a_pools_rewards_have_one_shape_from_the_first_batch_on():
         assert pool.recv()[1].tolist() == [[0, 0]]
         with pytest.raises(TypeError, match="reward_space = None"):
             pool.step([0], [0])
+
+
+class Deaf(gymnasium.vector.VectorWrapper):
+    """It takes its seed when it is built. With `hides`, nothing shows which seed it took."""
+
+    def __init__(self, seed, hides):
+        super().__init__(gymnasium.make_vec("CartPole-v1", 3))
+        self.seed, self.hides = seed, hides
+
+    def reset(self, *, seed=None, options=None):
+        result = self.env.reset(seed=self.seed)
+        if self.hides:
+            self.env._np_random_seed = None
+        return result
+
+
+@pytest.mark.parametrize("hides", [False, True])
+def test_batched_envs_that_ignore_their_seeds_give_no_twin_rows(hides):
+    twins = [functools.partial(Deaf, seed, hides) for seed in (7, 42, 42)]
+    with vecrt.AsyncVectorEnv(twins) as envs, vecrt.Pool(twins, batch_size=3) as pool:
+        for reset in (envs.reset, envs.reset, pool.async_reset):
+            with pytest.raises(ValueError, match="envs 1 and 2 ignore the seeds.*a seed of its own"):
+                reset(seed=0)
+    with vecrt.Pool(twins[:2]) as pool:
+        pool.async_reset(seed=0)
+        assert len(np.unique(pool.recv()[0])) == 24
+
+
+def test_batched_envs_may_start_alike_if_they_take_their_seeds_or_get_the_same():
+    fixed = [lambda: SyncVectorEnv([lambda: Counter(0), lambda: Counter(1)])] * 2
+    with vecrt.Pool(fixed) as pool:
+        pool.async_reset(seed=0)
+        assert pool.recv()[0][:, 0].tolist() == [0, 1, 0, 1]
+    with vecrt.AsyncVectorEnv([lambda: gymnasium.make_vec("CartPole-v1", 3)] * 2) as envs:
+        assert_same(*np.split(envs.reset(seed=[5, 5])[0], 2))

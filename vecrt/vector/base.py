@@ -27,7 +27,7 @@ from vecrt.supervisor.options import Options
 from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.supervisor.supervisor import Supervisor
 from vecrt.system import native, openmp
-from vecrt.vector import arguments
+from vecrt.vector import arguments, twins
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.dispatcher import Dispatcher
 from vecrt.vector.lending import Lender
@@ -150,7 +150,7 @@ class Base:
         self.metadata = {**metadata, "autoreset_mode": options.autoreset_mode}
         self.render_mode = render_mode
         self._processes = self._supervisor.backend.processes()
-        self._was_reset = False
+        self._was_reset = self._checks_twins = False
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -341,6 +341,26 @@ class Base:
             if seed is not None:
                 self._supervisor.histories[env].seed = seed
         return {env: payload for env, (_, payload) in resets.items()}
+
+    def _note_full_reset(self, resets: dict[int, tuple[Any, bytes]]) -> None:
+        """The first one is checked for twins, unless the caller asks for those by giving a seed twice."""
+        seeds = [repr(seed) for seed, _ in resets.values() if seed is not None]
+        is_first = not self._was_reset and len(resets) == self._count
+        may_have_twins = self._plan.kind == "batched" and self._count > 1 and len(set(seeds)) == len(seeds)
+        self._checks_twins = may_have_twins and (is_first or self._checks_twins)
+
+    def _check_no_twins(self) -> None:
+        """After a reset of all envs. It raises again after each reset that gives twins."""
+        self._dispatcher.finish_tasks()
+        rows = slice(0, self.num_envs)
+        leaves = [self._dispatcher.latest(number, rows) for number in range(len(self._board.leaves))]
+        ask = pickling.dumps(twins.seed_taken)
+        twins.check_no_twins(
+            leaves,
+            self._plan.edges,
+            lambda: self._ask("reset", self._choose(None), lambda own: request("apply", own, ask)),
+        )
+        self._checks_twins = False
 
     def _check_in_step(self, was_reset: bool = False) -> None:
         if cause := self._supervisor.needs_reset:

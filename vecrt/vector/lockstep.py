@@ -225,6 +225,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
                 )
             resets = {env: reset for env, reset in resets.items() if chosen[env]}
         self._check_may_keep(resets)
+        self._note_full_reset(resets)
         self._renew(RESET, self._note_seeds(resets), "reset")
 
     @supervised
@@ -234,6 +235,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         batch = self._dispatcher.receive_all(timeout)
         if batch is None:
             raise self._timed_out("reset", timeout)
+        if self._checks_twins:
+            self._check_no_twins()
         observations, _, _, _, infos = self._result(batch)
         return observations, infos
 

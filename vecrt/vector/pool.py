@@ -75,7 +75,10 @@ class Pool(Base):
         """
         if env_id is None:
             resets = self._reset_payloads(range(self._count), seed, options)
+            self._note_full_reset(resets)
             self._renew_all(RESET, self._note_seeds(resets))
+            if self._checks_twins:
+                self._check_no_twins()
         else:
             rows, envs = self._waiting_rows(env_id)
             resets = self._reset_payloads(envs.tolist(), seed, options)
