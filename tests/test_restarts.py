@@ -182,3 +182,38 @@ def test_a_replaced_env_can_be_rendered_at_once_and_that_changes_nothing(mode):
             runs.append([(envs.step([0])[:4], renders and envs.render())[0] for _ in range(9)])
     assert sum(step[3].item() for step in runs[0]) == 2
     assert_same(*runs)
+
+
+def test_an_env_that_fails_in_the_reset_before_a_call_is_restarted(tmp_path):
+    class Flaky(Counter):
+        calls = 0
+
+        def reset(self, **arguments):
+            if self.name == 1 and (tmp_path / "fail").exists():
+                (tmp_path / "fail").unlink()
+                raise ConnectionError("the simulator is not up yet")
+            return super().reset(**arguments)
+
+        def count(self):
+            self.calls += 1
+            return self.calls
+
+    with vecrt.AsyncVectorEnv([lambda: Flaky(0), lambda: Flaky(1)], num_workers=1, max_restarts=2) as envs:
+        envs.reset()
+        (tmp_path / "fail").touch()
+        envs.processes[0].kill()
+        assert envs.call("count") == (1, 1) and not (tmp_path / "fail").exists()
+        assert envs.step([0, 0])[4]["restarted"].tolist() == [True, True]
+
+
+@pytest.mark.parametrize("settings", [{"max_restarts": 2}, {"max_restarts": 2, "recycle_steps": 1}])
+def test_a_restarts_warning_names_the_calls_that_are_not_repeated(settings, caplog):
+    def harden(env):
+        env.gain = 2.0
+
+    with vecrt.AsyncVectorEnv(counters(1), **settings) as envs:
+        envs.reset()
+        envs.call("add", 1), envs.apply(harden), envs.render(), envs.get_attr("gain")
+        envs.step([0])
+        envs.step(fault(1, 0, "raise"))
+    assert caplog.messages[0].endswith("these are not repeated: apply(harden), call('add').")

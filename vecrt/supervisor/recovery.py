@@ -11,6 +11,7 @@ from vecrt.supervisor import restarts
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.options import Options
 from vecrt.worker import progress
+from vecrt.worker.errors import name_envs
 
 
 @dataclass
@@ -130,13 +131,14 @@ class Recovery:
         # A step that came before any reset is the caller's fault, and one that was given up needs no retry.
         is_wanted = order.observes and (self._workers[worker].has_results or not order.steps)
         is_in_env = is_wanted and raised.phase in (progress.STEP, progress.RESET)
+        is_before_call = not order.observes and raised.phase == progress.RESET
         return Failure(
             error=raised.exception(),
             cause=f"{raised.summary} ({raised.where})\n{raised.trace}",
             lost=self._spans[worker] if raised.env is None else range(raised.env, raised.env + 1),
             culprit=raised.env if is_in_env else None,
             is_fatal=is_fatal,
-            is_restartable=is_fatal or is_in_env,
+            is_restartable=is_fatal or is_in_env or is_before_call,
         )
 
     def restart(self, lane: int, failure: Failure, reply: Reply) -> bool:
@@ -189,6 +191,8 @@ class Recovery:
             self._backend.start(worker)
         if board is None:
             return order
+        if notice := restarts.unrepeated([self.histories[env] for env in envs]):
+            restarts.logger.warning("rebuilding %s. %s", name_envs(envs), notice)
         moving = self._envs_with_tasks(worker)
         replacements, opened = {}, dict[bytes, list[Any]]()
         for env in envs:

@@ -24,6 +24,7 @@ class History:
     seed: Any = None
     attributes: dict[str, bytes] = field(default_factory=dict)  # In the order in which they were set.
     options: bytes | None = None
+    calls: set[str] = field(default_factory=set)  # Those that may have changed it since it was built.
     ragged: tuple[bytes, int] = (b"", 0)  # The reply with its latest ragged values, and its first row in it.
     causes: list[str] = field(default_factory=list)  # Of its restarts.
     replaced: int = 0  # Also by recycling.
@@ -58,6 +59,16 @@ class History:
         return int(sequence.generate_state(1)[0]) >> 2 | 1 << 30
 
 
+def unrepeated(lost: Sequence[History]) -> str:
+    """Return a sentence about the calls that new envs miss, if there are any, and forget those."""
+    calls = sorted({call for history in lost for call in history.calls})
+    for history in lost:
+        history.calls.clear()
+    if not calls:
+        return ""
+    return f"A new env gets `set_attr` again, but these are not repeated: {', '.join(calls)}."
+
+
 def charge(
     lost: Sequence[History], budget: int, steps: float, cause: str, error: BaseException
 ) -> float | None:
@@ -78,6 +89,9 @@ def charge(
         # The step that reports a loss and the reset after it show nothing about the new env.
         history.streak = history.streak + 1 if steps - history.failed_at <= 2 else 0
         history.failed_at = steps
-    logger.warning("restart %d of %d: %s", len(worst.causes), budget, cause)
+    notice = unrepeated(lost)
+    logger.warning(
+        "restart %d of %d: %s", len(worst.causes), budget, f"{cause}\n{notice}" if notice else cause
+    )
     streak = max(history.streak for history in lost)
     return min(_FIRST_DELAY * 2.0 ** min(streak - 1, 10), _LONGEST_DELAY) if streak else 0.0

@@ -182,7 +182,9 @@ class Base:
     @supervised
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read the attribute if it is not callable."""
-        return self._ask("call_async", self._choose(None), self._call_order(name, args, kwargs))
+        results = self._ask("call_async", self._choose(None), self._call_order(name, args, kwargs))
+        self._note_call(f"call({name!r})", self._choose(None))
+        return results
 
     @supervised
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
@@ -216,7 +218,15 @@ class Base:
         if not callable(function):
             raise TypeError(f"`apply` takes a function of an env, got {function!r:.80}")
         pickled = arguments.pickled("function", function)
-        return self._ask("apply", self._choose(indices), lambda own: request("apply", own, pickled))
+        envs = self._choose(indices)
+        results = self._ask("apply", envs, lambda own: request("apply", own, pickled))
+        self._note_call(f"apply({getattr(function, '__name__', type(function).__name__)})", envs)
+        return results
+
+    def _note_call(self, call: str, envs: list[int]) -> None:
+        if call != "call('render')":
+            for env in envs:
+                self._supervisor.histories[env].calls.add(call)
 
     @supervised
     def set_reset_options(self, options: ResetOptions, indices: Indices = None) -> None:

@@ -316,6 +316,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         orders = self._orders(self._choose(None), self._call_order(name, args, kwargs))
         self._settle("call_async")
         self._supervisor.submit(orders, "call")
+        self._note_call(f"call({name!r})", self._choose(None))
 
     @supervised
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:

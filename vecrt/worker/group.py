@@ -357,14 +357,18 @@ class Group:
         else:
             record.state = EnvState.ENDED if rows.columns["ended"].all() else EnvState.LOST
 
-    def for_call(self, index: int) -> Record:
-        """A rebuilt env is reset first, since `render` and the like need an episode."""
+    def reset_if_blank(self, index: int) -> None:
+        """A rebuilt env is reset before a call, since `render` and the like need an episode."""
         record = self.records[index]
-        self._progress.mark(progress.CALL, index)
         if record.is_blank:
+            self._progress.mark(progress.RESET, index)
             options = {} if record.options is None else {"options": pickling.loads(record.options)}
             record.kind.reset(seed=record.seed, **options)  # Its autoreset repeats this one.
             record.is_blank = False
+
+    def for_call(self, index: int) -> Record:
+        record = self.records[index]
+        self._progress.mark(progress.CALL, index)
         record.direct = record.kind.known_step = None  # The call may replace `step`.
         return record
 

@@ -262,6 +262,8 @@ class Server:
 
     def _visit(self, envs: list[int], call: str) -> Iterator[Record]:
         self._call = call
+        for env in envs:  # All first: if one fails, the order is repeated, and no env may be called twice.
+            self._group.reset_if_blank(env - self._span.start)
         return (self._group.for_call(env - self._span.start) for env in envs)
 
     @staticmethod
