@@ -11,7 +11,7 @@ from gymnasium.vector.utils import iterate
 
 import vecrt
 from tests.checks import assert_matches_sync, assert_same
-from tests.envs import GRAPH, SPACES, Sampler, box, counters, fault
+from tests.envs import GRAPH, SPACES, Legacy, Sampler, box, counters, fault, seed_caller
 
 ACTION_SPACES = {
     "box": box(2),
@@ -50,6 +50,17 @@ class Conformance:
             assert actual in envs.observation_space
             assert isinstance(actual["deep"][0], vecrt.GraphBatch)
             assert_same(tuple(actual["deep"][0]), expected["deep"][0])
+
+    @pytest.mark.parametrize("seeds", [True, False])
+    def test_envs_that_use_the_global_generators_equal_those_with_a_worker_each(self, make, seeds):
+        fns = [functools.partial(Legacy, seeds, uses_torch=False)] * 5
+        found = []
+        for build in (make, functools.partial(vecrt.AsyncVectorEnv, num_workers=5)):
+            seed_caller(0)
+            with build(fns) as envs:
+                found.append([envs.reset(seed=0)[0], *[envs.step([0] * 5)[0] for _ in range(5)]])
+        assert_same(*found)
+        assert len(np.unique(found[0])) > 100
 
     def test_calls(self, make):
         with make(counters(5)) as envs:

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import faulthandler
 import os
+import random
 import sys
 import time
 
@@ -95,6 +96,36 @@ class Counter(gymnasium.Env):
 
     def add(self, a, b=0):
         return self.name + a + b
+
+
+def seed_caller(seed):
+    np.random.seed(seed)
+    random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+class Legacy(gymnasium.Env):
+    """Observes draws from the global generators, which `reset` `seeds`. Normal numbers come in pairs."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (5,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, seeds=True, uses_torch=True):
+        self.seeds, self.uses_torch = seeds, uses_torch
+
+    def reset(self, *, seed=None, options=None):
+        if self.seeds and seed is not None:
+            seed_caller(seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), 0.0, False, False, {}
+
+    def observe(self):
+        torch = sys.modules.get("torch") if self.uses_torch else None
+        last = torch.randn(1, dtype=torch.float64).item() if torch else random.random()
+        return np.array([np.random.random(), np.random.normal(), random.random(), random.gauss(0, 1), last])
 
 
 class Stubborn(Exception):

@@ -113,10 +113,6 @@ CALLER = """
     from tests.test_starting import Parent
     envs = vecrt.AsyncVectorEnv([Parent] * 2, context=sys.argv[1], num_workers=2)
     envs.reset()
-    own_sessions = [pids[1] for pids in envs.get_attr("children")]
-    if sys.argv[2] == "kill" and sys.platform != "win32":
-        for pid in own_sessions:
-            psutil.Process(pid).kill()
     print(*[child.pid for child in psutil.Process().children(recursive=True)], flush=True)
     if sys.argv[2] == "interrupt" and sys.platform == "win32":  # It has no console to send Ctrl-C through.
         threading.Thread(target=lambda: (os.read(0, 1), signal.raise_signal(signal.SIGINT))).start()
@@ -146,6 +142,9 @@ def test_the_caller_ends_without_closing(tmp_path, context, end):
     caller.wait(10)
     assert_all_end(pids)
     errors = caller.communicate(timeout=5)[1]
+    if end != "kill":  # The envs leave processes that never end.
+        errors, _, ended = errors.partition("these processes ran for more than 4 s after `close`")
+        assert ended.count("pid") == 4 or IS_WINDOWS
     if end == "interrupt":
         assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n"), errors
     else:

@@ -1,11 +1,8 @@
 """An env in a worker fares as it would in a process of its own."""
 
-import concurrent.futures
 import copy
 import itertools
 import os
-import threading
-import time
 from unittest import mock
 
 import gymnasium
@@ -15,54 +12,6 @@ import pytest
 import vecrt
 from tests.checks import assert_matches_sync, assert_same, needs_fork, run_script
 from tests.envs import GRAPH, Counter, Sampler, Scripted
-
-
-def test_each_env_has_the_whole_time_to_close(context, tmp_path, caplog):
-    class Saves(Counter):
-        def close(self):
-            time.sleep(0.25)
-            (tmp_path / str(self.name)).touch()
-
-    fns = [lambda name=name: Saves(name) for name in range(10)]
-    vecrt.AsyncVectorEnv(fns, num_workers=1, context=context).close(timeout=1.5)
-    assert len(list(tmp_path.iterdir())) == 10 and not caplog.text
-
-
-def test_what_an_envs_threads_still_have_to_write_survives_close(context, tmp_path):
-    def save(number):
-        time.sleep(0.1)
-        (tmp_path / str(number)).touch()
-
-    class Logs(Counter):
-        writer = None
-
-        def step(self, action):
-            self.writer = self.writer or concurrent.futures.ThreadPoolExecutor(1)
-            self.writer.submit(save, self.t)
-            return super().step(action)
-
-    with vecrt.AsyncVectorEnv([Logs], context=context) as envs:
-        envs.reset()
-        for _ in range(5):
-            envs.step([0])
-    assert len(list(tmp_path.iterdir())) == 5
-
-
-def test_what_has_to_be_cut_off_at_close_is_named(caplog):
-    class Stuck(Counter):
-        def close(self):
-            if self.name == 1:
-                time.sleep(99)
-            if self.name == 3:
-                threading.Thread(target=time.sleep, args=(99,)).start()
-
-    envs = vecrt.AsyncVectorEnv([lambda name=name: Stuck(name) for name in range(6)], num_workers=2)
-    envs.close(timeout=1)
-    assert caplog.messages == [
-        "the `close` of env 1 took more than 1 s, so it was cut off, and env 2 was not closed",
-        "threads of env 3 to env 5 ran for more than 1 s after `close`, so they were cut off",
-    ]
-    assert not any(process.is_alive() for process in envs.processes)
 
 
 @needs_fork

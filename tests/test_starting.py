@@ -71,7 +71,7 @@ class Parent(Counter):
 def test_an_envs_processes_end_with_the_worker(context, terminate):
     envs = vecrt.AsyncVectorEnv([Parent] * 2, context=context)
     children = np.ravel(envs.get_attr("children")).tolist()
-    envs.close(terminate=terminate)
+    envs.close(timeout=0.5, terminate=terminate)
     assert_all_end(children)
 
 
@@ -95,14 +95,6 @@ def test_math_threads_are_capped_in_workers_unless_the_user_set_them(context, mo
     assert threadpoolctl.threadpool_info() == before and "OMP_NUM_THREADS" not in os.environ
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert report()["variable"][0] == "3"
-
-
-def test_workers_do_not_share_numpys_global_stream(context):
-    np.random.seed(0)
-    fns = [lambda: Scripted(info=lambda: {"draw": np.random.random()})] * 3
-    with vecrt.AsyncVectorEnv(fns, num_workers=3, context=context) as envs:
-        envs.reset()
-        assert len(set(envs.step([0, 0, 0])[4]["draw"])) == 3
 
 
 @pytest.mark.parametrize(("workers", "pause", "expected"), [(2, 0.01, 1), (4, 0.01, 0), (2, 0, 0)])

@@ -1,6 +1,7 @@
 /* The usual step, compiled. Whatever is unusual goes to the general Python path, which words every error.
  *
  *   Signals   wakes workers and waits for them              system/signals.py
+ *   Switch    gives each env its own global generators      worker/surroundings.py
  *   Stepper   a worker's loop over its envs                 worker/group.py
  *   scatter, gather   actions onto the board, a batch off   board/board.py, board/reading.py
  *   measure, cut, store   ragged arrays, such as graphs'    batching/columns.py, system/mailbox.py
@@ -14,11 +15,11 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <time.h>
+#include <unistd.h>
 #ifdef __linux__
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -290,6 +291,108 @@ static PyTypeObject SignalsType = {
 };
 #endif
 
+/* -------------------------------------------------------------------------------------------- Switch */
+
+#define SLOW_SECONDS 20e-6 /* Asking for the working folder adds a hundredth to a step this long. */
+enum { OWNER, ALERT };     /* The Switch's cells. */
+enum { END_BYTES = 32 };   /* A draw changes this many at one end of a generator's memory. */
+
+typedef struct {
+    HEAD PyObject *memories; /* Pairs of live bytes, and a copy of those for each owner. */
+    PyObject *random_attributes, *folder;
+    npy_intp *cells, count;
+    npy_bool *is_unusual;
+} Switch;
+
+static bool ends_differ(const char *first, const char *second, size_t size) {
+    if (size < END_BYTES) return memcmp(first, second, size);
+    size_t last = size - END_BYTES;
+    return memcmp(first, second, END_BYTES) || memcmp(first + last, second + last, END_BYTES);
+}
+
+/* Returns false if Python has to do it. */
+static bool switch_owner(Switch *self, npy_intp owner) {
+    npy_intp old = self->cells[OWNER], count = PyList_GET_SIZE(self->memories);
+    if (old == owner) return true;
+    if (self->cells[ALERT] || self->is_unusual[old] || self->is_unusual[owner]) return false;
+    if (PyDict_GET_SIZE(self->random_attributes)) return false; /* It may hold a spare normal number. */
+    for (npy_intp i = 0; i < count; i++) {
+        PyObject *pair = PyList_GET_ITEM(self->memories, i);
+        size_t size = (size_t)PyArray_DIM(ARRAY(ITEM(pair, 0)), 0);
+        char *live = PyArray_BYTES(ARRAY(ITEM(pair, 0))), *copy = PyArray_GETPTR1(ARRAY(ITEM(pair, 1)), old);
+        if (ends_differ(live, copy, size)) memcpy(copy, live, size);
+    }
+    for (npy_intp i = 0; i < count; i++) {
+        PyObject *pair = PyList_GET_ITEM(self->memories, i);
+        memcpy(PyArray_BYTES(ARRAY(ITEM(pair, 0))), PyArray_GETPTR1(ARRAY(ITEM(pair, 1)), owner),
+               (size_t)PyArray_DIM(ARRAY(ITEM(pair, 0)), 0));
+    }
+    self->cells[OWNER] = owner;
+    return true;
+}
+
+/* Native code changes the folder with no audit event. */
+static void check_folder(Switch *self) {
+    char folder[4096];
+    if (!getcwd(folder, sizeof folder) || strcmp(folder, PyBytes_AS_STRING(self->folder)))
+        self->cells[ALERT] = 1;
+}
+
+static PyObject *switch_to(Switch *self, PyObject *given) {
+    npy_intp owner = PyLong_AsSsize_t(given);
+    if (owner >= 0 && owner < self->count) return PyBool_FromLong(switch_owner(self, owner));
+    return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_IndexError, "no such owner");
+}
+
+static PyObject *switch_check_folder(Switch *self, PyObject *Py_UNUSED(unused)) {
+    check_folder(self);
+    Py_RETURN_NONE;
+}
+
+static PyObject *switch_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    Switch *self = create(type, args);
+    PyArrayObject *cells, *is_unusual;
+    if (!self || !PyArg_ParseTuple(args, "O!O!O!O!S", &PyList_Type, &self->memories, &PyArray_Type, &cells,
+                                   &PyArray_Type, &is_unusual, &PyDict_Type, &self->random_attributes,
+                                   &self->folder)) {
+        Py_XDECREF(self);
+        return NULL;
+    }
+    self->cells = PyArray_DATA(cells);
+    self->is_unusual = PyArray_DATA(is_unusual);
+    self->count = PyArray_SIZE(is_unusual);
+    return (PyObject *)self;
+}
+
+static PyMethodDef switch_methods[] = {
+    {"to", METHOD(switch_to), METH_O, "to(owner): returns False if Python has to do it."},
+    {"check_folder", METHOD(switch_check_folder), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyTypeObject SwitchType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "vecrt._core.Switch", .tp_basicsize = sizeof(Switch),
+    .tp_new = switch_new, .tp_dealloc = dealloc, .tp_methods = switch_methods,
+};
+
+static int hear(const char *event, PyObject *Py_UNUSED(details), void *given) {
+    PyObject *listener = ITEM((PyObject *)given, 0), *names = ITEM((PyObject *)given, 1);
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); i++) {
+        const char *name = PyBytes_AS_STRING(ITEM(names, i));
+        if (*name != *event || strcmp(name, event) || !Py_IsInitialized()) continue;
+        PyObject *result = PyObject_CallFunction(listener, "s", event);
+        Py_XDECREF(result);
+        return result ? 0 : -1;
+    }
+    return 0;
+}
+
+static PyObject *audit(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *listener, *names;
+    if (!PyArg_ParseTuple(args, "OO!", &listener, &PyTuple_Type, &names)) return NULL;
+    return PySys_AddAuditHook(hear, Py_NewRef(args)) ? NULL : Py_NewRef(Py_None); /* It stays for good. */
+}
+
 /* ------------------------------------------------------------------------------------------- Stepper */
 
 static PyObject *direct_name, *direct_reset_name, *state_name; /* Of a worker/record.py. */
@@ -449,15 +552,16 @@ typedef struct {
     HEAD PyObject *observation, *action, *dtypes, *rewards, *flags, *infos;
     PyObject *running, *ended; /* Two of an env's states. */
     int step_resets;           /* Whether STEP resets an env at once if its episode ends. */
+    Switch *surroundings;
     uint8_t *tasks, *slots;
     double *seconds;
     volatile int64_t *progress;
     npy_intp count;
 } Stepper;
 
-/* The Python that takes over from the core: for a whole task, after a step, and after a reset. */
+/* The Python that takes over from the core: for a whole task, after a step or a reset, and for a switch. */
 typedef struct {
-    PyObject *advance, *finish_step, *finish_reset;
+    PyObject *advance, *finish_step, *finish_reset, *enter;
 } General;
 
 static bool store_row(Stepper *self, npy_intp index, PyObject *observation, PyObject *given_info,
@@ -500,6 +604,11 @@ static PyObject *store_reset(Stepper *self, npy_intp index, PyObject *env, PyObj
 }
 
 static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, General *general) {
+    if (!switch_owner(self->surroundings, index)) {
+        PyObject *entered = PyObject_CallFunction(general->enter, "n", (Py_ssize_t)index);
+        if (!entered) return NULL;
+        Py_DECREF(entered);
+    }
     if (self->tasks[index] > STEP_ONLY) return PyObject_CallOneArg(general->advance, env);
     PyObject *state = PyObject_GetAttr(env, state_name);
     if (!state) return NULL;
@@ -528,8 +637,8 @@ static PyObject *stepper_run(Stepper *self, PyObject *args) {
     PyObject *envs;
     General general;
     Py_ssize_t start, stride;
-    if (!PyArg_ParseTuple(args, "O!nn(OOO)", &PyList_Type, &envs, &start, &stride, &general.advance,
-                          &general.finish_step, &general.finish_reset))
+    if (!PyArg_ParseTuple(args, "O!nn(OOOO)", &PyList_Type, &envs, &start, &stride, &general.advance,
+                          &general.finish_step, &general.finish_reset, &general.enter))
         return NULL;
     if (start < 0 || stride < 1 || PyList_GET_SIZE(envs) != self->count)
         return PyErr_Format(PyExc_ValueError, "other envs");
@@ -544,6 +653,7 @@ static PyObject *stepper_run(Stepper *self, PyObject *args) {
         Py_DECREF(result);
         double after = now();
         self->seconds[index] += after - before;
+        if (after - before > SLOW_SECONDS) check_folder(self->surroundings);
         before = after;
     }
     Py_RETURN_NONE;
@@ -553,10 +663,11 @@ static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
     Stepper *self = create(type, args);
     PyArrayObject *tasks, *slots, *seconds, *progress;
     PyTypeObject *array = &PyArray_Type, *tuple = &PyTuple_Type;
-    if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!OOp", &self->observation, &self->action, tuple,
+    if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!OOpO!", &self->observation, &self->action, tuple,
                                    &self->dtypes, array, &self->rewards, tuple, &self->flags, array,
                                    &self->infos, array, &tasks, array, &slots, array, &seconds, array,
-                                   &progress, &self->running, &self->ended, &self->step_resets)) {
+                                   &progress, &self->running, &self->ended, &self->step_resets, &SwitchType,
+                                   &self->surroundings)) {
         Py_XDECREF(self);
         return NULL;
     }
@@ -808,6 +919,7 @@ static PyObject *store(PyObject *Py_UNUSED(module), PyObject *args) {
 
 /* Where one of these returns None, its input is not usual. */
 static PyMethodDef functions[] = {
+    {"audit", audit, METH_VARARGS, "audit(listener, names): call listener(name) before these audit events."},
     {"scatter", scatter, METH_VARARGS,
      "scatter(actions, rows, count, places, codes): put actions on the board."},
     {"gather", gather, METH_VARARGS, "gather(columns, slots, rows): a new array for each column."},
@@ -832,6 +944,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         !(state_name = PyUnicode_InternFromString("state")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &SwitchType)) Py_CLEAR(module);
     if (module && PyModule_AddType(module, &StepperType)) Py_CLEAR(module);
 #ifdef __linux__
     if (module && PyModule_AddType(module, &SignalsType)) Py_CLEAR(module);

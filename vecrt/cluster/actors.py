@@ -105,8 +105,8 @@ class Actors:
         is_drained = getattr(error, "preempted", False) or any(reason in _DRAINED for reason in reasons)
         return Loss(loss, "drain" if is_drained else "failure")
 
-    def close(self, grace: float) -> None:
-        """Give the actors that have started `grace` seconds to close.
+    def close(self, grace: float, turns: int = 1) -> None:
+        """Give the actors that have started `grace` seconds for each of `turns` things that they close.
 
         Then end them all, and free their room.
         """
@@ -123,7 +123,7 @@ class Actors:
                 if calls := [
                     actor.handle.close.remote(grace) for actor in actors if grace and actor.birth in born
                 ]:
-                    ray.wait(calls, num_returns=len(calls), timeout=grace)
+                    ray.wait(calls, num_returns=len(calls), timeout=grace * turns)
             finally:
                 for actor in actors:
                     ray.kill(actor.handle)

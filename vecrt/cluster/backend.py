@@ -81,6 +81,7 @@ class RayBackend:
         self._plan: bytes | None = None
         self._losses: dict[int, Reply] = {}
         self._lines: list[_Line] = []
+        self._most_envs = 0  # Of one worker.
         try:
             self._divide(factories, options, needs.cores)
             if ray.util.client.ray.is_connected() or uses_tls():
@@ -94,6 +95,7 @@ class RayBackend:
             divide(own, min(cores, len(own))) for own in divide(range(len(factories)), self._actors.count)
         ]
         self.spans = [span for spans in by_actor for span in spans]
+        self._most_envs = max(map(len, self.spans))
         shares, specs = shares_of(factories, self.spans, options), pickle_registry()
         for share in shares:
             share.factories.freeze(specs, for_child=False)
@@ -296,7 +298,8 @@ class RayBackend:
         context, self._context, self._lines, self._wires = self._context, None, [], {}
         if context:
             context.destroy(0)  # That ends the actors' loops.
-        self._actors.close(grace)
+        # After its envs, a worker waits for their threads, their exit handlers and their processes.
+        self._actors.close(grace, turns=self._most_envs + 3)
 
 
 def _reply_for(loss: Loss | None) -> Reply:

@@ -46,7 +46,7 @@ class Host(Resident):
             options, num_workers=None if is_apart else 0, context=options.context or CLEAN_START
         )
         with users_variables():
-            self._backend = LocalBackend(shares, options, cores)
+            self._backend = LocalBackend(shares, options, cores, is_dedicated=True)
 
     def exchange(self, request: bytes) -> list[Any]:
         """Pass on orders, and return the replies as frames: `every` one or the first, or those within

@@ -10,6 +10,7 @@ from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import Order
 from vecrt.supervisor.options import Options
 from vecrt.worker.factories import Factories, Factory
+from vecrt.worker.randomness import Streams
 
 
 class Backend(Protocol):
@@ -57,20 +58,22 @@ class Backend(Protocol):
 
 
 class Share(NamedTuple):
-    """The envs of one worker, and its environment variables."""
+    """The envs of one worker, its environment variables, and the source of its envs' random numbers."""
 
     span: range
     factories: Factories
     variables: dict[str, str]
+    streams: Streams
 
 
 def shares_of(factories: Sequence[Factory], spans: Sequence[range], options: Options) -> list[Share]:
-    init = options.worker_init
+    init, streams = options.worker_init, Streams.capture()
     return [
         Share(
             span,
             Factories(factories[span.start : span.stop], init and functools.partial(init, worker)),
             options.variables(worker),
+            streams,
         )
         for worker, span in enumerate(spans)
     ]

@@ -108,13 +108,13 @@ class Template:
         self._tree.started(self._process.pid)
         far_end.close()
 
-    def fork(self, worker: int, start: int, lifeline: Descriptor) -> "_Forked":
+    def fork(self, worker: int, lifeline: Descriptor) -> "_Forked":
         answers, far_end = map(Descriptor, os.pipe())
         with (
             contextlib.suppress(ConnectionError),
             socket.socket(fileno=os.dup(self._requests.fd)) as connection,
         ):
-            socket.send_fds(connection, [template.REQUEST.pack(worker, start)], [lifeline.fd, far_end.fd])
+            socket.send_fds(connection, [template.REQUEST.pack(worker)], [lifeline.fd, far_end.fd])
         far_end.close()
         return _Forked(answers)
 

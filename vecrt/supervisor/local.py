@@ -15,16 +15,18 @@ from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_
 from vecrt.supervisor import clock
 from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.options import Options
-from vecrt.supervisor.process import CLOSE_SECONDS, WorkerProcess, wait_for_closing
+from vecrt.supervisor.process import WorkerProcess, wait_for_closing
 from vecrt.supervisor.starting import Starter
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
+from vecrt.system.offspring import Family
 from vecrt.system.signals import Signals
 from vecrt.worker.factories import Factory
 from vecrt.worker.life import Post
 from vecrt.worker.origin import Origin
-from vecrt.worker.progress import Progress
+from vecrt.worker.progress import CLOSE_SECONDS, Progress
 from vecrt.worker.server import Server
+from vecrt.worker.surroundings import Surroundings
 
 _DESCRIPTORS = 10  # The most that one worker needs in the caller.
 
@@ -43,14 +45,20 @@ def local_backend(factories: Sequence[Factory], options: Options) -> "LocalBacke
 
 
 class LocalBackend:
-    """A `Backend`. If the caller steps, the last worker runs in the caller, during `wait`."""
+    """A `Backend`. If the caller steps, the last worker runs in the caller, during `wait`.
+
+    `is_dedicated` says that this process is vecrt's own, as a Ray actor is, and not the user's.
+    """
 
     scale_option, is_remote = "num_workers", False
 
-    def __init__(self, shares: Sequence[Share], options: Options, cores: int) -> None:
+    def __init__(
+        self, shares: Sequence[Share], options: Options, cores: int, is_dedicated: bool = False
+    ) -> None:
         native.allow_descriptors(_DESCRIPTORS * len(shares))
         self.spans = [share.span for share in shares]
         self.file = native.shared_file()
+        self._family, self._is_dedicated = Family(), is_dedicated
         self._board: Board | None = None
         self._inline = len(shares) - 1 if options.steps_in_caller else -1
         self._inline_share = shares[-1]
@@ -67,10 +75,12 @@ class LocalBackend:
         self._posts = [
             Post(
                 worker=worker,
-                span=span,
-                factories=factories,
+                span=share.span,
+                factories=share.factories,
                 origin=origin,
-                variables=variables,
+                streams=share.streams,
+                family=self._family,
+                variables=share.variables,
                 threads=threads,
                 home=home,
                 step_timeout=options.step_timeout,
@@ -79,7 +89,7 @@ class LocalBackend:
                 mailboxes=[self._mailboxes[lane] for lane in lanes_of(worker)],
                 log=native.shared_file(),
             )
-            for worker, ((span, factories, variables), home) in enumerate(zip(remote, homes))
+            for worker, (share, home) in enumerate(zip(remote, homes))
         ]
         context = options.context if remote else native.START_METHODS[0]
         self._starter = Starter(self._posts, context, options.daemon, options.replaces)
@@ -92,15 +102,24 @@ class LocalBackend:
             if self._server is not None:
                 self._server.close()
             self._inline_orders.clear()
-            load = self._inline_share.factories.load
+            share = self._inline_share
+            surroundings = Surroundings(
+                share.span, share.streams, self._family if self._is_dedicated else None
+            )
             self._server = Server(
-                self.spans[worker], load, self.open_board, Progress(), self._mailboxes[-LANES:]
+                share.span,
+                share.factories,
+                surroundings,
+                self.open_board,
+                Progress(),
+                self._mailboxes[-LANES:],
             )
             return
         with self._lock:
             if old := self._workers.get(worker):
                 old.ask_to_close()
                 wait_for_closing([old], CLOSE_SECONDS)
+                self._family.end(self.spans[worker], CLOSE_SECONDS)
                 old.kill()
             self._workers[worker] = WorkerProcess(
                 self._posts[worker]
@@ -138,7 +157,11 @@ class LocalBackend:
         if self._inline_orders:
             assert self._server is not None
             lane = next(iter(self._inline_orders))
-            word = self._server.handle(lane, self._inline_orders.pop(lane))
+            surroundings = self._server.surroundings
+            try:
+                word = self._server.handle(lane, self._inline_orders.pop(lane))
+            finally:
+                surroundings.enter_to_step(surroundings.host)
             may_block = every and not word & FAILED and not self._inline_orders
             replies: dict[int, Any] = self._signals.collect(every, timeout if may_block else 0)
             replies[lane] = word
@@ -148,6 +171,8 @@ class LocalBackend:
             replies = self._replies(replies)
         if monotonic() > self._next_check:
             replies |= self._find_losses()
+        if self._family.flag[0]:
+            self._keep_watch()
         return replies
 
     def step_all(self, timeout: float) -> dict[int, Any] | None:
@@ -157,7 +182,13 @@ class LocalBackend:
             replies = self.wait(True, timeout)
             return None if replies == self._silence else replies
         words = self._signals.collect(True, timeout)
+        if self._family.flag[0]:
+            self._keep_watch()
         return None if words == self._silence else self._replies(words)
+
+    def _keep_watch(self) -> None:
+        with self._lock:
+            self._family.keep_watch()
 
     def _replies(self, words: dict[int, int]) -> dict[int, Any]:
         return {lane: word and self._reply(lane, word) for lane, word in words.items()}
@@ -213,9 +244,12 @@ class LocalBackend:
                     self._server.close()
                 if grace:
                     wait_for_closing(workers, grace)
+                    self._family.end(range(self.spans[0].start, self.spans[-1].stop), grace)
             finally:
                 for handle in workers:
                     handle.kill()
+                self._family.end(range(self.spans[0].start, self.spans[-1].stop), 0)
+                self._family.close()
                 self._starter.close()
                 self._signals.close()
                 for mailbox in self._mailboxes:

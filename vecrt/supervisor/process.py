@@ -15,8 +15,9 @@ from vecrt.system import native
 from vecrt.worker import progress
 from vecrt.worker.errors import Deadlock, WaitTimeout, WorkerError, name_envs
 from vecrt.worker.life import Post, end_processes
+from vecrt.worker.progress import CLOSE_SECONDS
 
-CLOSE_SECONDS = 4.0
+_CUT_SECONDS = 0.5  # For a worker to go on after an env's `close` was interrupted.
 _DEADLOCK_SECONDS = 2.0
 
 
@@ -31,6 +32,7 @@ class WorkerProcess:
         self._identity: psutil.Process | None = None
         self._seen: tuple[Any, float] = None, 0.0
         self._loss: Reply | None = None
+        self._is_ended = False
         native.grow_file(post.log, progress.SIZE)
         self._log_start = os.lseek(post.log.fd, 0, os.SEEK_END)
         page = native.map_file(post.log, progress.SIZE)
@@ -76,7 +78,7 @@ class WorkerProcess:
         waited, phase, limit = now - self._seen[1], self._cells[progress.PHASE], self._post.step_timeout
         if limit is not None and phase > progress.IDLE and waited >= limit:
             return WaitTimeout(self._report(f"hung past step_timeout={limit} s", ask=True))
-        if phase == progress.CLOSE and waited >= CLOSE_SECONDS:
+        if phase in progress.CLOSING and waited >= CLOSE_SECONDS:
             return WaitTimeout(self._report(f"hung for {CLOSE_SECONDS} s", ask=True))
         if may_deadlock and waited >= _DEADLOCK_SECONDS and native.is_deadlocked(self.process.pid):
             advice = (
@@ -130,20 +132,32 @@ class WorkerProcess:
     def closing_place(self) -> tuple[int, int] | None:
         """How far it has got with closing: its phase, and the place of the env."""
         phase = self._cells[progress.PHASE]
-        return (phase, self._cells[progress.INDEX]) if phase in (progress.CLOSE, progress.THREADS) else None
+        return (phase, self._cells[progress.INDEX]) if phase in progress.CLOSING else None
 
-    def warn_of_cut(self, grace: float) -> None:
-        if self.is_gone or self.closing_place is None:
-            return
-        (phase, index), span = self.closing_place, self._post.span
-        if phase == progress.THREADS:
-            text = f"threads of {name_envs(span)} ran for more than {grace:.2g} s after `close`"
-            text += ", so they were cut off"
-        else:
-            text = f"the `close` of env {span[index]} took more than {grace:.2g} s, so it was cut off"
-            if rest := span[index + 1 :]:
+    def cut_off(self, grace: float) -> bool:
+        """It has been in one place for `grace` seconds. Returns whether it goes on from there."""
+        place, span = self.closing_place, self._post.span
+        goes_on = False
+        if place is None:
+            text = f"the worker of {name_envs(span)} did not stop within {grace:.2g} s"
+            text += ", so its envs were not closed"
+        elif place[0] == progress.CLOSE:
+            self._cells[progress.CUT] = place[1] + 1
+            self.process.terminate()
+            join_all([self], _CUT_SECONDS, lambda worker: worker.closing_place != place)
+            goes_on = self.closing_place != place
+            text = f"the `close` of env {span[place[1]]} took more than {grace:.2g} s, so it was cut off"
+            if not goes_on and (rest := span[place[1] + 1 :]):
                 text += f", and {name_envs(rest)} {'was' if len(rest) == 1 else 'were'} not closed"
+        else:
+            what = "threads" if place[0] == progress.THREADS else "exit handlers"
+            text = f"{what} of {name_envs(span)} ran for more than {grace:.2g} s after `close`"
+            text += ", so they were cut off"
         logging.getLogger("vecrt").warning(text)
+        if not goes_on:
+            self.process.kill()
+            join_all([self], 1.0)
+        return goes_on
 
     def kill(self) -> None:
         """End the worker and whatever its envs started, and release its descriptors. It can be repeated."""
@@ -155,22 +169,22 @@ class WorkerProcess:
             join_all([self], 1.0)
             join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
             self.process.release()
+        if not self._is_ended:
+            self._post.family.end(self._post.span, 0)
+            self._is_ended = True
 
 
 def wait_for_closing(workers: Collection[WorkerProcess], grace: float) -> None:
-    """Wait for workers that were asked to close. Each env gets `grace` seconds, and then their threads do."""
+    """Wait until workers that are closing are gone. Each env, and each later phase, gets `grace` seconds."""
     places = {worker: worker.closing_place for worker in workers}
     deadlines = dict.fromkeys(workers, time.monotonic() + grace)
-    pause = 0.0002
-    while left := [worker for worker in workers if not worker.is_gone]:
-        now = time.monotonic()
-        for worker in left:
+    left, pause = list(workers), 0.0002
+    while left := [worker for worker in left if not worker.is_gone]:
+        for worker in list(left):
             if (place := worker.closing_place) != places[worker]:
-                places[worker], deadlines[worker] = place, now + grace
-        if all(now >= deadlines[worker] for worker in left):
-            for worker in left:
-                worker.warn_of_cut(grace)
-            return
+                places[worker], deadlines[worker] = place, time.monotonic() + grace
+            elif time.monotonic() >= deadlines[worker] and not worker.is_gone and not worker.cut_off(grace):
+                left.remove(worker)
         time.sleep(pause)
         pause = min(1.5 * pause, 0.02)
 

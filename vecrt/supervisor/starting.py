@@ -29,7 +29,6 @@ class Starter:
     def __init__(self, posts: Sequence[life.Post], context: str | None, daemon: bool, replaces: bool) -> None:
         self._posts, self._daemon, self._replaces = posts, daemon, replaces
         self._template: Template | None = None
-        self._starts = [0] * len(posts)
         self._has_warned = False
         self._method = context or native.START_METHODS[0]
         may_choose = context is None and self._method == "fork"
@@ -57,10 +56,9 @@ class Starter:
         return self._method == "spawn" or (self._method == "forkserver" and bool(_changed(post)))
 
     def start(self, worker: int, lifeline: Any) -> Process:
-        post, start = self._posts[worker], self._starts[worker]
-        self._starts[worker] += 1
+        post = self._posts[worker]
         name = f"vecrt-worker-{post.span.start}"
-        process = Process(target=life.main, args=(post, lifeline, start), name=name, daemon=self._daemon)
+        process = Process(target=life.main, args=(post, lifeline), name=name, daemon=self._daemon)
         if worker in self._spawned:
             return process.spawn(
                 [*post.handles, *post.factories.handles, lifeline], post.origin, post.variables
@@ -71,7 +69,7 @@ class Starter:
             clean = functools.partial(Process.spawn, origin=post.origin, variables={})
             self._template = Template(self._posts, Process.fork if self._method == "fork" else clean)
         template = self._template
-        return process.launch(lambda _: template.fork(worker, start, lifeline))
+        return process.launch(lambda _: template.fork(worker, lifeline))
 
     def retry_clean(self, worker: int, error: BaseException) -> bool:
         """Whether a fork may be why this worker did not get going. If so, its next start is clean."""

@@ -27,6 +27,7 @@ from vecrt.system.posix import (  # noqa: F401
     describe_exit,
     describe_limits,
     give_way,
+    has_had_children,
     hold_signals,
     libc,
     map_file,

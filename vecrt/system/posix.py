@@ -148,6 +148,19 @@ def join_tree(lifeline: Descriptor) -> int:
     return lifeline.fd
 
 
+def has_had_children() -> bool:
+    """Whether this process has started others, as far as the system tells."""
+    if resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt:
+        return True
+    if not hasattr(os, "waitid"):
+        return False
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def hold_signals(numbers: Sequence[int] = JOB_SIGNALS) -> Callable[[], Any]:
     """Block signals in this thread and in the children that it starts.
 

@@ -241,4 +241,4 @@ def _nothing(*_: Any) -> Any:
 
 
 free_pages = own_pages = handles_sigterm = allow_descriptors = describe_limits = sleeps = _nothing
-affinity = set_affinity = holds_gpu = is_deadlocked = _nothing
+affinity = set_affinity = holds_gpu = is_deadlocked = has_had_children = _nothing

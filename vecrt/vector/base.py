@@ -24,7 +24,6 @@ from vecrt.supervisor import stats
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.local import local_backend
 from vecrt.supervisor.options import Options
-from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.supervisor.supervisor import Supervisor
 from vecrt.system import native, openmp
 from vecrt.vector import arguments, twins
@@ -34,6 +33,7 @@ from vecrt.vector.lending import Lender
 from vecrt.vector.runner import PolicyRunner
 from vecrt.vector.sources import AllAtOnce, Source
 from vecrt.worker.factories import Factory
+from vecrt.worker.progress import CLOSE_SECONDS
 from vecrt.worker.snapshots import Snapshot
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])

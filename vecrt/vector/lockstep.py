@@ -356,7 +356,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
         """Close the envs, and end the workers and every process that the envs started.
 
-        Each env gets `timeout` seconds, 4 by default and none with `terminate`. It is safe in any state.
+        Each env gets `timeout` seconds, 4 by default and none with `terminate`, and then their threads and
+        their processes do. It is safe in any state.
         """
         super().close(timeout=timeout, terminate=terminate)
 

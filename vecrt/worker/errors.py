@@ -16,6 +16,10 @@ class Deadlock(WorkerError):
     """A forked worker waits for a thread of the caller, which it does not have."""
 
 
+class CutOff(BaseException):
+    """Raised in an env's `close` that has used up its time."""
+
+
 class WaitTimeout(multiprocessing.TimeoutError, TimeoutError):
     """Caught as the built-in `TimeoutError`, and as the one of `multiprocessing` that Gymnasium raises."""
 

@@ -58,16 +58,14 @@ class Factories:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_live": None, "handles": []}
 
-    def load(self, loaded: Callable[[], Any] = dict) -> Sequence[Factory]:
-        """Run the prologue, and return the factories. `loaded` is called after each has been unpickled."""
-        prologue = self._live[0] if self._live else pickling.loads(self._pickled[0])
-        loaded()
-        if prologue:
-            prologue()
+    def load_prologue(self) -> Callable[[], Any] | None:
+        return self._live[0] if self._live else pickling.loads(self._pickled[0])
+
+    def load(self) -> Sequence[Factory]:
+        """After the prologue has run."""
         if self._live:
             return self._live[1]
         factories = pickling.loads(self._pickled[1])
-        loaded()
         for name, spec in self._specs.items():
             with contextlib.suppress(Exception):  # An id that is needed fails by name in `gymnasium.make`.
                 gymnasium.registry[name] = pickling.loads(spec)

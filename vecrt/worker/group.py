@@ -21,10 +21,13 @@ from vecrt.board.board import ACTION_DTYPES, Board, Rows
 from vecrt.board.journal import Journal
 from vecrt.board.protocol import LANES, Replacement
 from vecrt.sensing import in_place
+from vecrt.system import offspring
 from vecrt.worker import progress, snapshots
+from vecrt.worker.errors import CutOff
 from vecrt.worker.kinds import Batched, Result, Slot, with_observations
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import EnvState, Record
+from vecrt.worker.surroundings import Surroundings
 
 _FLAGS = ("terminated", "truncated", "ended", "events")  # In the order in which the core takes them.
 _AFTER_RESET = events.RESET | events.FRESH | events.VOID
@@ -44,12 +47,15 @@ class Work:
 
 
 class Group:
-    """The envs of one worker. `build(index)` makes the record of one.
+    """The envs of one worker. `build(index, generation)` makes the record of one.
 
     An env's exception stops the work at that env; after `rebuild`, `run` takes it up from there.
     """
 
-    def __init__(self, span: range, build: Callable[[int], Record], status: Progress) -> None:
+    def __init__(
+        self, span: range, build: Callable[[int, int], Record], surroundings: Surroundings, status: Progress
+    ) -> None:
+        self.surroundings = surroundings
         self.span = span
         self.records: list[Any] = [None] * len(span)
         self._build = build
@@ -73,7 +79,8 @@ class Group:
         self._ragged: list[dict[int, Any]] = [{} for _ in board.codecs]  # The latest values, by row.
         self._targets = [Slot(board, slot, self._ragged, self._infos) for slot in range(board.plan.slots)]
         self._actions: list[Any] = []
-        self._general = self._advance, self._finish, self._finish_reset  # What the core leaves to Python.
+        # What the core leaves to Python.
+        self._general = self._advance, self._finish, self._finish_reset, self.surroundings.enter_to_step
         self._stepper = None
         if core and board.is_plain:
             action_leaves = [
@@ -99,6 +106,7 @@ class Group:
                 EnvState.RUNNING,
                 EnvState.ENDED,
                 protocol.STEP in self._resetting_tasks,
+                self.surroundings.switch,
             )
         self._info_sizes = board.info_sizes.data if core and board.info_sizes is not None else None
         for record in filter(None, self.records):
@@ -132,8 +140,10 @@ class Group:
         for index in range(work.next, work.envs.stop, work.envs.step):
             if tasks[index]:
                 cells[INDEX] = index
+                self.surroundings.enter_to_step(index)
                 self._advance(self.records[index])
                 seconds[index] += (now := perf_counter()) - before
+                self.surroundings.note_step(now - before)
                 before = now
 
     def _advance(self, record: Record) -> None:
@@ -265,6 +275,8 @@ class Group:
 
     def _do_other(self, record: Record, task: int) -> None:
         payload = self._work.payloads.get(self.span[record.index], b"")
+        if task in (protocol.RESET, protocol.RESTORE):
+            self.surroundings.enter(record.index)
         if task == protocol.RESET:
             result = record.kind.first(*self._reset(record, pickling.loads(payload)))
             record.finished = record.last = None
@@ -330,12 +342,8 @@ class Group:
         for name, *entry in journal.read().notes:
             finished = {**finished, entry[0]: entry[1]} if name == "finished" else {}
         for index, replacement in list(self._unbuilt.items()):
-            old, self.records[index] = self.records[index], None
-            if old is not None:
-                self._progress.mark(progress.CLOSE, index)
-                with contextlib.suppress(Exception):  # It has failed already, and that error was reported.
-                    old.kind.env.close()
-            record = self._build(index)
+            self._retire(index)
+            record = self._build(index, replacement.generation)
             for name, value in replacement.attributes.items():
                 record.kind.set(name, pickling.loads(value))
             record.row = self._board.plan.edges[self.span[index]]
@@ -346,6 +354,19 @@ class Group:
                 self.inherit(record, replacement.rows)
             self.records[index] = record
             del self._unbuilt[index]
+
+    def _retire(self, index: int) -> None:
+        """Close an env that is to be rebuilt. End what it has started, also in a constructor that failed."""
+        old, self.records[index] = self.records[index], None
+        self._progress.mark(progress.CLOSE, index)
+        if old is not None:
+            self.surroundings.enter(index)
+            with contextlib.suppress(Exception):  # It has failed already, and that error was reported.
+                old.kind.env.close()
+            with offspring.pipes_closed():
+                del old
+        self._progress.mark(progress.BUILD, index)
+        self.surroundings.end_processes_of(index, progress.CLOSE_SECONDS)
 
     @staticmethod
     def inherit(record: Record, rows: Rows) -> None:
@@ -362,6 +383,7 @@ class Group:
         record = self.records[index]
         if record.is_blank:
             self._progress.mark(progress.RESET, index)
+            self.surroundings.enter(index)
             options = {} if record.options is None else {"options": pickling.loads(record.options)}
             record.kind.reset(seed=record.seed, **options)  # Its autoreset repeats this one.
             record.is_blank = False
@@ -369,6 +391,7 @@ class Group:
     def for_call(self, index: int) -> Record:
         record = self.records[index]
         self._progress.mark(progress.CALL, index)
+        self.surroundings.enter(index)
         record.direct = record.kind.known_step = None  # The call may replace `step`.
         return record
 
@@ -378,9 +401,13 @@ class Group:
             if is_watched:
                 self._progress.mark(progress.CLOSE, record.index)
             try:
+                self.surroundings.enter(record.index)
                 record.kind.env.close()
+            except CutOff:
+                pass  # The caller names it.
             except Exception:
                 traceback.print_exc()  # The other envs must still be closed.
+        self.surroundings.close()
         self.records = []
         self._stepper = None
 

@@ -232,7 +232,8 @@ def samples(layout: Layout, rows: Rows) -> list[Any]:
 
 def with_observations(layout: Layout, rows: Rows, chosen: np.ndarray, batch: Any) -> Rows:
     """A copy of `rows` in which the `chosen` ones have their observations from `batch`."""
-    columns, ragged = dict(rows.columns), []
+    columns = dict(rows.columns)
+    ragged: list[list[Any]] = []
     for leaf, part in zip(layout.leaves, layout.split(batch)):
         if isinstance(leaf, ArrayLeaf):
             number = layout.fixed.index(leaf)

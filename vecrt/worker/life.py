@@ -1,5 +1,6 @@
 """The life of a worker process."""
 
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -19,11 +20,15 @@ import psutil
 from vecrt.board.board import Board, Plan
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
+from vecrt.system.offspring import Family
 from vecrt.system.signals import Signals
 from vecrt.worker import progress
+from vecrt.worker.errors import CutOff
 from vecrt.worker.factories import Factories
 from vecrt.worker.origin import Origin
+from vecrt.worker.randomness import Streams
 from vecrt.worker.server import Server
+from vecrt.worker.surroundings import Surroundings
 
 
 class Post(NamedTuple):
@@ -33,6 +38,8 @@ class Post(NamedTuple):
     span: range
     factories: Factories
     origin: Origin
+    streams: Streams
+    family: Family
     variables: dict[str, str]
     threads: int
     home: int  # The core that it keeps to, or -1.
@@ -44,28 +51,32 @@ class Post(NamedTuple):
 
     @property
     def handles(self) -> list[Any]:
-        return [*self.signals.handles, self.board, *[mailbox.file for mailbox in self.mailboxes], self.log]
+        return [
+            *self.signals.handles,
+            self.board,
+            self.family.file,
+            *[mailbox.file for mailbox in self.mailboxes],
+            self.log,
+        ]
 
 
-def main(post: Post, lifeline: Any, start: int) -> None:
-    """`start` counts the workers that have had this post."""
+def main(post: Post, lifeline: Any) -> None:
     sentinel = native.join_tree(lifeline)
     multiprocess.current_process().daemon = False  # Lets envs start processes.
     # The standard library's queues, managers and tools count on what it does when a child starts and ends.
-    process: Any = multiprocessing.Process(
-        target=_live, args=(post, start), name=f"vecrt-worker-{post.span.start}"
-    )
+    process: Any = multiprocessing.Process(target=_live, args=(post,), name=f"vecrt-worker-{post.span.start}")
     process.daemon, process._parent_pid = False, post.origin.pid
     sys.exit(process._bootstrap(parent_sentinel=sentinel))
 
 
-def _live(post: Post, start: int) -> None:
+def _live(post: Post) -> None:
     status = progress.Progress(native.map_file(post.log, progress.SIZE))
     status.cells[progress.INHERITED] = psutil.Process().memory_info().rss
     native.take_signals(functools.partial(_on_sigterm, post.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
     faulthandler.enable(post.log.fd)
     native.offer_stack(post.log)
+    atexit._clear()  # The caller's handlers are the caller's to run.
     post.origin.adopt(post.variables, post.threads)
     gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
 
@@ -73,10 +84,8 @@ def _live(post: Post, start: int) -> None:
         board = Board(plan)
         return board.attach(native.map_file(post.board, board.nbytes))
 
-    seed = functools.partial(post.origin.seed_generators, (post.span.start, start), set())
-    server = Server(
-        post.span, functools.partial(post.factories.load, seed), open_board, status, post.mailboxes
-    )
+    surroundings = Surroundings(post.span, post.streams, post.family)
+    server = Server(post.span, post.factories, surroundings, open_board, status, post.mailboxes)
     code, was_asked = 1, False
     try:
         server.serve(post.signals, post.worker, post.home)
@@ -85,18 +94,37 @@ def _live(post: Post, start: int) -> None:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
         os.write(post.log.fd, f"{type(error).__name__}: {error}\n".encode())
-    native.take_signals(lambda: None)
-    server.close(is_watched=was_asked or bool(status.cells[progress.LEAVE]))
-    if was_asked:  # Then the caller limits the time. After a crash it is waiting for this process to end.
-        status.mark(progress.THREADS, 0)
-        threading._shutdown()  # type: ignore[attr-defined]  # As at the end of any Python program.
-    end_processes(psutil.Process().children(recursive=True))
+    native.take_signals(functools.partial(_cut_off_close, status))
+    was_asked = was_asked or bool(status.cells[progress.LEAVE])
+    server.close(is_watched=was_asked)
+    post.family.look_for_children()
+    if was_asked:  # Then the caller limits the time.
+        _end_as_python_does(status)
+    else:  # The caller is waiting for this process to end.
+        end_processes(psutil.Process().children(recursive=True))
     for util in (multiprocessing.util, multiprocess.util):
         util._exit_function()  # Queues deliver what they hold.
     if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
         multiprocess.util._flush_std_streams()
         os._exit(code)  # A thread that an env left running must not keep the worker alive.
     sys.exit(code)
+
+
+def _end_as_python_does(status: progress.Progress) -> None:
+    status.mark(progress.THREADS, 0)
+    threading._shutdown()  # type: ignore[attr-defined]
+    status.mark(progress.EXIT, 0)
+    atexit._run_exitfuncs()
+    gc.collect()  # Files that the envs left open are flushed.
+    for library in (multiprocessing, multiprocess):
+        # The caller waits for these with all other children, once this process has closed its pipes.
+        library.process._children -= {child for child in library.active_children() if not child.daemon}
+
+
+def _cut_off_close(status: progress.Progress) -> None:
+    cells = status.cells
+    if cells[progress.PHASE] == progress.CLOSE and cells[progress.CUT] == cells[progress.INDEX] + 1:
+        raise CutOff
 
 
 def _on_sigterm(origin: Origin, status: progress.Progress) -> None:

@@ -3,14 +3,18 @@
 import numpy as np
 
 # The cells: the phase, the env's place in its group, a count of steps within one order, the size of the
-# journal and the lane that has it, whether the caller wants the worker to leave, and the resident bytes that
-# it started with.
-PHASE, INDEX, TICKS, JOURNAL, LANE, LEAVE, INHERITED = range(7)
-SIZE = 8 * 7
+# journal and the lane that has it, whether the caller wants the worker to leave, the resident bytes that it
+# started with, and one more than the place of an env whose `close` the caller wants cut off.
+PHASE, INDEX, TICKS, JOURNAL, LANE, LEAVE, INHERITED, CUT = range(8)
+SIZE = 8 * 8
+
+CLOSE_SECONDS = 4.0  # For each env's `close`, and for each of the phases after those.
 
 # `step_timeout` covers the phases after IDLE. In RETRY a new env is reset with arguments that have failed.
 # In THREADS the envs are closed, and the worker waits for the threads that they left.
-START, BUILD, CALL, POLICY, IDLE, CLOSE, STEP, RESET, RETRY, OBSERVE, THREADS = range(11)
+# In EXIT it runs their exit handlers.
+START, BUILD, CALL, POLICY, IDLE, CLOSE, STEP, RESET, RETRY, OBSERVE, THREADS, EXIT = range(12)
+CLOSING = (CLOSE, THREADS, EXIT)
 NAMES = {
     START: "start-up",
     BUILD: "its constructor",
@@ -23,6 +27,7 @@ NAMES = {
     RETRY: "reset",
     OBSERVE: "its observation",
     THREADS: "close",
+    EXIT: "close",
 }
 
 

@@ -100,6 +100,7 @@ class Roller:
         self._tasks = board.tasks[protocol.as_slice(group.span)]
 
         status.mark(progress.POLICY, 0)
+        group.surroundings.enter(group.surroundings.host)
         spec = spec_for(board, order.steps, order.info_keys)
         self._step_task = step_task(spec)
         self._policy = PolicyCopy(order.policy, stream=(group.span.start, generation))
@@ -163,6 +164,7 @@ class Roller:
         parts = self._group.run(self._work)
         self._progress.mark(progress.POLICY, 0)
         self._progress.cells[progress.TICKS] += 1
+        self._group.surroundings.enter_to_step(self._group.surroundings.host)
         if parts:
             batch = self._reader.read_replies(self._slot, self._rows, [b"".join(parts)])
         else:

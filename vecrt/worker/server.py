@@ -20,11 +20,12 @@ from vecrt.system.mailbox import Mailbox
 from vecrt.system.signals import Signals
 from vecrt.worker import progress, snapshots
 from vecrt.worker.errors import Failure
-from vecrt.worker.factories import Factory
+from vecrt.worker.factories import Factories, Factory
 from vecrt.worker.group import Group, Work
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import Record, record_for
 from vecrt.worker.rolling import Roller, RollOrder
+from vecrt.worker.surroundings import Surroundings
 
 _STEP = request("advance", {}, True).message  # What an order with no message means.
 
@@ -59,14 +60,16 @@ class Server:
     def __init__(
         self,
         span: range,
-        load: Callable[[], Sequence[Factory]],
+        factories: Factories,
+        surroundings: Surroundings,
         open_board: Callable[[Plan], Board],
         status: Progress,
         mailboxes: Sequence[Mailbox],
     ) -> None:
-        self._span, self._load, self._open_board, self._progress = span, load, open_board, status
+        self._span, self._source, self._open_board, self._progress = span, factories, open_board, status
+        self.surroundings = surroundings
         self._factories: Sequence[Factory] = ()
-        self._group = Group(span, self._build, status)
+        self._group = Group(span, self._build, surroundings, status)
         self._board: Any = None
         self._lanes = [
             _Lane(number, mailbox, Journal(mailbox, functools.partial(status.publish_journal, number)))
@@ -144,15 +147,21 @@ class Server:
             self._lane.journal.clear()
         return getattr(self, method)(*args)
 
-    def _build(self, index: int) -> Record:
+    def _build(self, index: int, generation: int = 0) -> Record:
         self._progress.mark(progress.BUILD, index)
-        record = record_for(index, self._factories[index](), self._agents, self._mode)
+        self.surroundings.begin_env(index, generation)
+        try:
+            env = self._factories[index]()
+        finally:
+            self.surroundings.note_built(index)
+        record = record_for(index, env, self._agents, self._mode)
         find_leaves(record.kind.observation_space, "observation")  # These refuse a space that is too deep.
         find_leaves(record.kind.action_space, "action")
         return record
 
     def _prepare(self, agents: str, mode: AutoresetMode) -> None:
-        self._agents, self._mode, self._factories = agents, mode, self._load()
+        self.surroundings.start(self._generation, self._source.load_prologue)
+        self._agents, self._mode, self._factories = agents, mode, self._source.load()
 
     def build(self, agents: str, mode: AutoresetMode) -> list[Any]:
         self._prepare(agents, mode)

@@ -14,9 +14,9 @@ from vecrt.system import descriptors, native
 from vecrt.system.descriptors import Descriptor
 from vecrt.worker import life
 
-# A request is a worker's number and its count of starts, with its lifeline and a pipe for the answers: its
+# A request is a worker's number, with its lifeline and a pipe for the answers: its
 # process id or a negative errno, and later its exit code.
-REQUEST, ANSWER = struct.Struct("qq"), struct.Struct("q")
+REQUEST, ANSWER = struct.Struct("q"), struct.Struct("q")
 
 
 def main(posts: Sequence[life.Post], requests: Descriptor, lifeline: Any) -> None:
@@ -38,11 +38,11 @@ def main(posts: Sequence[life.Post], requests: Descriptor, lifeline: Any) -> Non
             request, fds, _, _ = socket.recv_fds(connection, REQUEST.size, 2)
         if not request:
             os._exit(0)
-        worker, start = REQUEST.unpack(request)
+        (worker,) = REQUEST.unpack(request)
         own_lifeline, answers = map(descriptors.received, fds)
         release = native.hold_signals([signal.SIGCHLD])
         child = multiprocess.get_context("fork").Process(
-            target=_become_worker, args=(posts[worker], own_lifeline, start, release)
+            target=_become_worker, args=(posts[worker], own_lifeline, release)
         )
         try:
             with descriptors.inherited([*posts[worker].handles, own_lifeline]):
@@ -60,7 +60,7 @@ def _answer(pipe: Descriptor, number: int) -> None:
         os.write(pipe.fd, ANSWER.pack(number))
 
 
-def _become_worker(post: life.Post, lifeline: Descriptor, start: int, release: Any) -> None:
+def _become_worker(post: life.Post, lifeline: Descriptor, release: Any) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     release()
-    life.main(post, lifeline, start)
+    life.main(post, lifeline)

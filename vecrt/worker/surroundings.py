@@ -1,0 +1,289 @@
+"""What a process has only once, kept apart for each env: the global generators and the working folder.
+
+One *owner* at a time has these: an env, by its place in the group, or the *host*, which is the rest of the
+process. An owner keeps them until another is entered, so an env that is alone in its worker costs nothing.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+from vecrt.batching.compiled import core
+from vecrt.system.offspring import Family
+from vecrt.worker import randomness
+from vecrt.worker.randomness import PYTHON, TORCH, GlobalGenerator, Streams
+
+OWNER, ALERT = range(2)  # The cells that the core shares. After an alert, the next switch is made in Python.
+_NOBODY = -1  # The owner during a switch, which Ctrl-C may interrupt.
+
+_SPAWNS = (
+    "subprocess.Popen",
+    "os.fork",
+    "os.forkpty",
+    "os.posix_spawn",
+    "os.spawn",
+    "os.system",
+    "_posixsubprocess.fork_exec",
+    "_winapi.CreateProcess",
+)
+_AUDITED = ("os.chdir", "import", *_SPAWNS)
+_SLOW_SECONDS = 20e-6  # As in the core.
+
+_in_use: "weakref.WeakSet[Surroundings]" = weakref.WeakSet()
+_is_audited = False
+
+
+class _Settings(NamedTuple):
+    """What is not copied as memory. `states` has those of generators whose memory was not found."""
+
+    folder: str | None
+    spare_normal: float | None
+    bit_generator: Any
+    states: dict[GlobalGenerator, Any]
+
+
+class Surroundings:
+    """Those of the envs in `span`.
+
+    Args:
+        family: It tags the processes that the envs start. Without one the host is the user's own process,
+            whose generators are left as they are.
+
+    Attributes:
+        switch: The core's way between two owners that have the usual settings, which copies memory alone.
+    """
+
+    def __init__(self, span: range, streams: Streams, family: Family | None) -> None:
+        self.host = len(span)
+        self._span = span
+        self._streams = streams
+        self._family = family
+        self._cells = np.array([self.host, 0], np.intp)
+        self._is_unusual = np.zeros(len(span) + 1, np.bool_)
+        self._memories: list[tuple[np.ndarray, np.ndarray]] = []  # Live bytes, and a copy for each owner.
+        self._generators: list[GlobalGenerator] = []
+        self._without_memory: list[GlobalGenerator] = []
+        self._keys: list[tuple[int, ...]] = [()] * (len(span) + 1)  # Of each owner's streams.
+        self._settings: list[_Settings] = []
+        self._spawners: set[int] = set()
+        self._thread = threading.get_ident()
+        self._has_seen_torch = randomness.has_torch()
+        self._homes: list[str | None] = [None] * len(span)
+        self.switch: Any = None
+
+    def start(self, generation: int, load_prologue: Callable[[], Callable[[], Any] | None]) -> None:
+        """Run the prologue as the host. The envs start in its folder, and their streams follow its seeds."""
+        _watch(self)
+        self._keys[self.host] = (-1, self._span.start, generation)
+        if self._family:
+            self._family.tag(self._span.start, is_env=False)
+            for generator in randomness.loaded_generators():
+                self._seed(generator, self.host)
+        if prologue := load_prologue():
+            before = {generator: generator.digest() for generator in randomness.loaded_generators()}
+            prologue()
+            after = {generator: generator.digest() for generator in randomness.loaded_generators()}
+            changed = {each.name: digest for each, digest in after.items() if digest != before.get(each)}
+            self._streams = Streams(self._streams.entropy | changed)
+        self._usual = self._read_settings()._replace(spare_normal=None)
+        self._settings = [self._usual] * (self.host + 1)
+        self._adopt_generators()
+        if core:
+            folder = os.fsencode(self._usual.folder or "")
+            self.switch = core.Switch(
+                self._memories, self._cells, self._is_unusual, vars(PYTHON.instance), folder
+            )
+
+    def begin_env(self, index: int, generation: int) -> None:
+        """Enter the surroundings of an env that is about to be built. `generation` counts its restarts."""
+        self.enter(self.host)
+        self._keys[index] = (self._span[index], generation)
+        self._settings[index] = self._usual
+        self.enter(index)
+        for generator in self._generators:
+            self._seed(generator, index)
+
+    def note_built(self, index: int) -> None:
+        self._homes[index] = _folder()
+        if self._family:
+            self._family.look_for_children()
+
+    def enter(self, owner: int) -> None:
+        """For what happens seldom. It notices every change, also one that native code has made."""
+        self._exchange(owner)
+        if self._family:
+            self._family.look_for_children()
+            self._tag(owner, is_exact=True)
+
+    def enter_to_step(self, owner: int) -> None:
+        if self.switch is None or not self.switch.to(owner):
+            self._exchange(owner)
+            if self._family:
+                self._tag(owner, is_exact=owner in self._spawners)
+
+    def note_step(self, seconds: float) -> None:
+        """After a step that the core has not timed."""
+        if seconds > _SLOW_SECONDS and self.switch:
+            self.switch.check_folder()
+
+    def _tag(self, owner: int, is_exact: bool) -> None:
+        """The core switches without tagging, so it may only do that while the tag is the worker's."""
+        assert self._family is not None
+        if is_exact and owner != self.host:
+            self._family.tag(self._span[owner], is_env=True)
+            self._cells[ALERT] = 1
+        else:
+            self._family.tag(self._span.start, is_env=False)
+
+    def _exchange(self, owner: int) -> None:
+        old = int(self._cells[OWNER])
+        if old == owner or not self._settings:
+            return
+        if len(self._generators) < 3 and randomness.has_torch():
+            self._adopt_generators()
+        present = self._read_settings()
+        if old == self.host:
+            randomness.note_seeding(PYTHON)
+        if old != _NOBODY:
+            self._settings[old] = present
+            self._is_unusual[old] = present != self._usual or old in self._spawners
+            for live, copies in self._memories:
+                copies[old] = live
+        self._cells[:] = _NOBODY, 1
+        self._write_settings(self._settings[owner], present)
+        for live, copies in self._memories:
+            live[:] = copies[owner]
+        self._cells[:] = owner, 0
+
+    def _read_settings(self) -> _Settings:
+        states = {generator: generator.get_state() for generator in self._without_memory}
+        return _Settings(_folder(), PYTHON.instance.gauss_next, get_bit_generator(), states)
+
+    def _write_settings(self, wanted: _Settings, present: _Settings) -> None:
+        if wanted.folder != present.folder:
+            _go_to(wanted.folder)
+        if wanted.bit_generator is not present.bit_generator:
+            set_bit_generator(wanted.bit_generator)
+        for generator, state in wanted.states.items():
+            generator.set_state(state)
+        PYTHON.set_spare_normal(wanted.spare_normal)
+
+    def _adopt_generators(self) -> None:
+        """Give every other owner its stream of the generators that are new. An env may import torch."""
+        present = int(self._cells[OWNER])
+        for generator in randomness.loaded_generators()[len(self._generators) :]:
+            self._generators.append(generator)
+            memories = [(live, np.tile(live, (self.host + 1, 1))) for live in generator.find_memory()]
+            self._memories += memories
+            if not memories:
+                self._without_memory.append(generator)
+                self._is_unusual[:] = True
+            others = [owner for owner, key in enumerate(self._keys) if key and owner != present]
+            kept = generator.get_state() if others else None
+            for owner in others:
+                self._seed(generator, owner)
+                for live, copies in memories:
+                    copies[owner] = live
+                if not memories:
+                    states = self._settings[owner].states | {generator: generator.get_state()}
+                    self._settings[owner] = self._settings[owner]._replace(states=states)
+            if others:
+                generator.set_state(kept)
+
+    def _seed(self, generator: GlobalGenerator, owner: int) -> None:
+        number = self._streams.number(generator, self._keys[owner])
+        generator.seed(number)
+        if generator is TORCH and owner == self.host and self._family:
+            torch = sys.modules["torch"]
+            if hasattr(torch, "manual_seed") and torch.cuda._is_compiled():
+                torch.cuda.manual_seed_all(number)
+
+    def hear(self, event: str) -> None:
+        """One of the audited events is about to happen, in any thread."""
+        owner = int(self._cells[OWNER])
+        self._cells[ALERT] = 1
+        if event == "import" and not self._has_seen_torch and randomness.has_torch():
+            self._has_seen_torch = True  # It is importing its own modules, so nobody has drawn yet.
+            if self._family or owner != self.host:
+                TORCH.seed(self._streams.number(TORCH, self._keys[owner]))
+        elif event in _SPAWNS and self._family:
+            self._family.note_children()
+            is_owners = threading.get_ident() == self._thread and owner not in (self.host, _NOBODY)
+            if is_owners:
+                self._spawners.add(owner)
+            self._tag(owner, is_exact=is_owners)
+
+    def save(self) -> dict[str, Any]:
+        """Those of the env that was entered, for a snapshot. It has a folder only if the env has moved."""
+        folder = _folder()
+        has_moved = folder != self._homes[self._cells[OWNER]]
+        states = {generator.name: generator.get_state() for generator in randomness.loaded_generators()}
+        return {"generators": states, "folder": folder if has_moved else None}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._cells[ALERT] = 1
+        if saved["folder"]:
+            os.chdir(saved["folder"])
+        elif _folder() != (home := self._homes[self._cells[OWNER]]):
+            _go_to(home)
+        for generator in randomness.loaded_generators():
+            if generator.name in saved["generators"]:
+                generator.set_state(saved["generators"][generator.name])
+
+    def end_processes_of(self, index: int, grace: float) -> None:
+        """After the env was closed."""
+        self.enter(self.host)
+        self._spawners.discard(index)
+        if self._family:
+            self._family.end_those_of_env(self._span[index], grace)
+
+    def close(self) -> None:
+        self.enter(self.host)
+        _in_use.discard(self)
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _go_to(folder: str | None) -> None:
+    """An owner whose folder was deleted must not land in its neighbour's, so it gets another deleted one."""
+    try:
+        os.chdir(folder or "")
+    except FileNotFoundError:
+        os.chdir(stand_in := tempfile.mkdtemp())
+        with contextlib.suppress(OSError):  # Windows refuses.
+            os.rmdir(stand_in)
+
+
+def _watch(surroundings: Surroundings) -> None:
+    """The core's hook calls Python only for our events. Others, such as that of `id()`, come very often."""
+    global _is_audited
+    _in_use.add(surroundings)
+    if _is_audited:
+        return
+    _is_audited = True
+    if core:
+        core.audit(_tell_all, tuple(name.encode() for name in _AUDITED))
+    else:
+        sys.addaudithook(lambda event, _: _tell_all(event) if event in _AUDITED else None)
+
+
+def _tell_all(event: str) -> None:
+    for surroundings in list(_in_use):
+        surroundings.hear(event)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_use.clear)
