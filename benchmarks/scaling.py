@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 
+import numpy as np
 import psutil
 from gymnasium.vector import AsyncVectorEnv
 
@@ -36,6 +37,31 @@ def envs() -> None:
     print(f"kB of PSS per env: vecrt x 1,024 {ours / 1e3:.0f}, Async x 64 {theirs / 1e3:.0f}")
     rates = compare({"64": stepper(cartpole, 64), "1024": stepper(cartpole, 1024)})
     judge("CartPole, time per env step: 1,024 envs / 64", rates["64"], rates["1024"], 1.2, most=True)
+
+
+def start() -> None:
+    """From the constructor's call to the first observations, with a worker for each env."""
+    cartpole().close()
+    builders = {"vecrt": functools.partial(vecrt.AsyncVectorEnv, num_workers=64), "Async": AsyncVectorEnv}
+    seconds, memory = {name: [] for name in builders}, {name: [] for name in builders}
+    for _ in range(9):
+        for name, build in builders.items():
+            began = time.perf_counter()
+            vector = build([cartpole] * 64)
+            vector.reset(seed=0)
+            seconds[name].append(time.perf_counter() - began)
+            for _ in range(30):
+                vector.step(vector.action_space.sample())
+            memory[name].append(
+                sum(psutil.Process(each.pid).memory_full_info().pss for each in vector.processes)
+            )
+            vector.close()
+    for name in builders:
+        print(
+            f"{name}: {np.median(seconds[name]) / 64e-3:.1f} ms and {np.median(memory[name]) / 64e6:.1f} MB a worker"
+        )
+    for what, found, target in ("time", seconds, 2), ("memory", memory, 1.2):
+        judge(f"64 workers, {what}: vecrt / Async", found["vecrt"], found["Async"], target, most=True)
 
 
 def workers() -> None:
@@ -109,4 +135,4 @@ def cycle() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, envs, workers, caller, graphs, supervision, cycle)
+    run_parts(__doc__, envs, start, workers, caller, graphs, supervision, cycle)

@@ -109,6 +109,10 @@ class RayBackend:
             self._lines.append(line)
             self._owners += [index] * line.size
 
+    def start_all(self) -> None:
+        for worker in range(len(self.spans)):
+            self.start(worker)
+
     def start(self, worker: int) -> None:
         line = self._lines[self._owners[worker]]
         line.actor = line.actor or self._actors.launch(line.index)

@@ -21,6 +21,9 @@ class Backend(Protocol):
     file: Any  # The shared file of the board, if it has one.
     scale_option: str  # The argument that gives more workers, for advice to the user.
 
+    def start_all(self) -> None:
+        """The first `start` of every worker."""
+
     def start(self, worker: int) -> None:
         """Start a worker that has no envs yet, in place of the earlier one if there is any."""
 

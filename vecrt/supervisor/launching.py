@@ -8,6 +8,7 @@ import pickle
 import socket
 import subprocess
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,19 @@ class Process(multiprocess.process.BaseProcess):
             return self.launch(
                 lambda _: _Spawned(native.spawn(arguments, environment, origin.folder, inherited))
             )
+
+    def _bootstrap(self, parent_sentinel: int | None = None) -> int:
+        """In a forked child. A worker goes through all of the standard library's, so this does the least."""
+        multiprocess.process._children = set()
+        multiprocess.util._finalizer_registry.clear()
+        multiprocess.util._run_after_forkers()
+        try:
+            self._target(*self._args)
+        except SystemExit as exit:
+            return exit.code if isinstance(exit.code, int) else 1
+        except BaseException:
+            traceback.print_exc()
+        return 1
 
     def terminate(self) -> None:
         self.on_terminate()

@@ -97,6 +97,20 @@ class LocalBackend:
         self._clock, self._next_check = clock.RunningClock(), 0.0
         self._lock = threading.RLock()  # Another thread may close.
 
+    def start_all(self) -> None:
+        """A page that this process writes between two forks is copied for each, so it does little there."""
+        with self._lock:
+            self._workers = {post.worker: WorkerProcess(post) for post in self._posts}
+            try:
+                with self._starter.forking_many():
+                    for handle in self._workers.values():
+                        handle.start(self._starter.start)
+            finally:
+                for handle in self._workers.values():
+                    handle.identify()
+        if self._inline >= 0:
+            self.start(self._inline)
+
     def start(self, worker: int) -> None:
         if worker == self._inline:
             if self._server is not None:
@@ -125,6 +139,7 @@ class LocalBackend:
                 self._posts[worker]
             )  # First, so that it is never forgotten.
             self._workers[worker].start(self._starter.start)
+            self._workers[worker].identify()
 
     def retry_clean(self, worker: int, error: BaseException) -> bool:
         return worker != self._inline and self._starter.retry_clean(worker, error)

@@ -44,8 +44,12 @@ class WorkerProcess:
             self._post.signals.forget(lane)
         self.process = start(self._post.worker, self._tree.lifeline)
         self.process.on_terminate = self._allow_leaving
-        self._identity = identify(self.process.pid)
         self._tree.started(self.process.pid)
+
+    def identify(self) -> None:
+        """After `start`."""
+        if self.process is not None:
+            self._identity = identify(self.process.pid)
 
     def _allow_leaving(self) -> None:
         self._cells[progress.LEAVE] = 1

@@ -4,16 +4,15 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vecrt.batching import pickling
 from vecrt.supervisor import hazards
 from vecrt.supervisor.launching import Process, Template
-from vecrt.system import native
+from vecrt.system import native, openmp
 from vecrt.worker import life
 from vecrt.worker.errors import Deadlock
-from vecrt.worker.factories import pickle_registry
+from vecrt.worker.factories import pickle_registry, share_classes
 
 
 class Starter:
@@ -40,7 +39,7 @@ class Starter:
         self._may_retry = may_choose and bool(self._gpu or self.may_deadlock)
         self._spawned = {post.worker for post in posts if self._must_spawn(post)}
         if posts and self._method == "fork":
-            pickling.share_script_enums()
+            openmp.thread_pools(is_fresh=True)
         late = functools.cache(hazards.late_variable)
         for post in posts if self._method == "fork" else ():
             if reason := next(filter(None, map(late, _changed(post))), None):
@@ -48,9 +47,23 @@ class Starter:
                 self._warn(reason)
         specs = pickle_registry() if self._spawned or self._may_retry or self._method != "fork" else {}
         for post in posts:
-            is_clean = self._method != "fork" or post.worker in self._spawned
-            with contextlib.nullcontext() if is_clean else contextlib.suppress(TypeError):
-                post.factories.freeze(specs, for_child=is_clean)
+            if self._method != "fork" or post.worker in self._spawned:
+                post.factories.freeze(specs, for_child=True)
+            elif self._may_retry:
+                with contextlib.suppress(TypeError):
+                    post.factories.freeze(specs, for_child=False)
+        if posts and self._method == "fork":
+            share_classes([post.factories for post in posts])
+
+    @contextlib.contextmanager
+    def forking_many(self) -> Iterator[None]:
+        """Around the first starts."""
+        posts = self._posts
+        divides = all(post.origin.divides_cores(post.variables) for post in posts)
+        with contextlib.ExitStack() as stack:
+            if posts and divides and self._method == "fork":
+                stack.callback(openmp.limit_blas(posts[0].threads))
+            yield
 
     def _must_spawn(self, post: life.Post) -> bool:
         return self._method == "spawn" or (self._method == "forkserver" and bool(_changed(post)))

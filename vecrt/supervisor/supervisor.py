@@ -78,8 +78,7 @@ class Supervisor:
 
     def start(self, slots: int, any_bounds: bool) -> tuple[list[Description], dict[str, Any], str | None]:
         """Build the envs, in parallel, and lay out the board. Also returns the metadata and render mode."""
-        for worker in range(len(self.spans)):
-            self.backend.start(worker)
+        self.backend.start_all()
         built = self._ask_all(request("build", self._options.agents, self._options.autoreset_mode))
         shares, metadata, render_modes = zip(*map(pickling.loads, built))
         found = [description for share in shares for description in share]

@@ -54,6 +54,15 @@ def usable_memory() -> int:
     return min([posix.usable_memory(), *cgroups.memory_left()])
 
 
+def resident_bytes() -> int:
+    """In a new fork, psutil's way would copy 400 kB of pages."""
+    fd = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return int(os.read(fd, 256).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(fd)
+
+
 def shared_file() -> Descriptor:
     """In memory, and not limited by /dev/shm. Through libc, since conda's Python lacks `os.memfd_create`."""
     fd = libc.memfd_create(b"vecrt", 1) if hasattr(libc, "memfd_create") else -1  # 1 closes it on exec.

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import threadpoolctl
@@ -15,9 +16,20 @@ _LONGEST_GAP = 0.2  # Steps that are further apart than this lose little to spin
 _SHORTEST_HOLD = 0.005
 
 
+_search: tuple[int, threadpoolctl.ThreadpoolController] | None = None  # With the count of modules then.
+
+
+def thread_pools(is_fresh: bool = False) -> threadpoolctl.ThreadpoolController:
+    """The math libraries that are loaded. Finding them takes a millisecond, and costs a fork a megabyte."""
+    global _search
+    if is_fresh or _search is None or _search[0] != len(sys.modules):
+        _search = len(sys.modules), threadpoolctl.ThreadpoolController()
+    return _search[1]
+
+
 def _runtimes() -> list[Any]:
     """LLVM's and Intel's runtimes survive a fork by themselves, and cannot be calmed from a side thread."""
-    return threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
+    return [pool for pool in thread_pools().lib_controllers if pool.prefix == "libgomp"]
 
 
 def prepare_fork() -> None:
@@ -25,6 +37,23 @@ def prepare_fork() -> None:
     for runtime in _runtimes():
         if hasattr(runtime.dynlib, "omp_pause_resource_all"):
             runtime.dynlib.omp_pause_resource_all(1)  # A soft pause keeps the settings.
+
+
+def limit_blas(threads: int) -> Callable[[], None]:
+    """For the time of several forks. Returns the function that undoes it.
+
+    A child that sets its own limit makes OpenBLAS start a thread for each core, and those spin for 20 ms.
+    """
+    pools = [pool for pool in thread_pools().lib_controllers if pool.internal_api == "openblas"]
+    before = [(pool, pool.num_threads) for pool in pools if pool.num_threads > threads]
+    for pool, _ in before:
+        pool.set_num_threads(threads)
+
+    def undo() -> None:
+        for pool, count in before:
+            pool.set_num_threads(count)
+
+    return undo
 
 
 class Calmer:

@@ -50,6 +50,11 @@ def usable_memory() -> int:
     return psutil.virtual_memory().available
 
 
+def resident_bytes() -> int:
+    """Of this process."""
+    return psutil.Process().memory_info().rss
+
+
 def shared_file() -> Descriptor:
     """Open a file with no name, which vanishes with its last user."""
     with tempfile.TemporaryFile() as file:

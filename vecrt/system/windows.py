@@ -121,6 +121,10 @@ def usable_memory() -> int:
     return psutil.virtual_memory().available
 
 
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def shared_file() -> Descriptor:
     """Windows keeps a short-lived file in memory if it can, and deletes it with its last handle."""
     made, path = tempfile.mkstemp(prefix="vecrt")

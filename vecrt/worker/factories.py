@@ -52,6 +52,10 @@ class Factories:
         self._specs = specs
 
     @property
+    def callables(self) -> list[Any]:
+        return [self._live[0], *self._live[1]] if self._live else []
+
+    @property
     def is_frozen(self) -> bool:
         return bool(self._pickled)
 
@@ -72,6 +76,16 @@ class Factories:
         # Making such an env imports its package, which registers the same ids again.
         warnings.filterwarnings("ignore", ".*Overriding environment")
         return factories
+
+
+def share_classes(shares: Sequence[Factories]) -> None:
+    """Before a fork: let the classes of the script and of the factories be the same on both sides."""
+    pickling.share_script_enums()
+    distinct = {id(each): each for share in shares for each in share.callables}
+    pickler = pickling.Pickler(io.BytesIO())
+    for each in distinct.values():
+        with contextlib.suppress(Exception):
+            pickler.dump(each)
 
 
 def pickle_registry() -> dict[str, bytes]:

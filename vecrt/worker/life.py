@@ -71,7 +71,7 @@ def main(post: Post, lifeline: Any) -> None:
 
 def _live(post: Post) -> None:
     status = progress.Progress(native.map_file(post.log, progress.SIZE))
-    status.cells[progress.INHERITED] = psutil.Process().memory_info().rss
+    status.cells[progress.INHERITED] = native.resident_bytes()
     native.take_signals(functools.partial(_on_sigterm, post.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
     faulthandler.enable(post.log.fd)

@@ -22,6 +22,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 _WORDS = 624  # Of a Mersenne Twister, which all three are.
 
 
+@functools.lru_cache(16)  # A forked worker then has the caller's.
 def _memory(address: int, size: int) -> np.ndarray:
     return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 

@@ -181,7 +181,9 @@ class Surroundings:
         present = int(self._cells[OWNER])
         for generator in randomness.loaded_generators()[len(self._generators) :]:
             self._generators.append(generator)
-            memories = [(live, np.tile(live, (self.host + 1, 1))) for live in generator.find_memory()]
+            memories = [
+                (live, np.zeros((self.host + 1, len(live)), np.uint8)) for live in generator.find_memory()
+            ]
             self._memories += memories
             if not memories:
                 self._without_memory.append(generator)
