@@ -57,9 +57,8 @@ def start() -> None:
             )
             vector.close()
     for name in builders:
-        print(
-            f"{name}: {np.median(seconds[name]) / 64e-3:.1f} ms and {np.median(memory[name]) / 64e6:.1f} MB a worker"
-        )
+        each_time, each_memory = np.median(seconds[name]) / 64, np.median(memory[name]) / 64
+        print(f"{name}: {each_time * 1e3:.1f} ms and {each_memory / 1e6:.1f} MB a worker")
     for what, found, target in ("time", seconds, 2), ("memory", memory, 1.2):
         judge(f"64 workers, {what}: vecrt / Async", found["vecrt"], found["Async"], target, most=True)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import vecrt
-from tests.checks import assert_matches_sync, assert_same, needs_fork, run_script
+from tests.checks import assert_matches_sync, assert_same, needs_fork
 from tests.envs import GRAPH, Counter, Sampler, Scripted
 
 
@@ -29,23 +29,6 @@ def test_a_forked_child_cannot_move_its_parents_envs_and_nobody_can_copy_them():
         with pytest.raises(TypeError, match="cannot be copied"):
             copy.deepcopy(envs)
         assert envs.step(np.array([0]))[0].tolist() == [[0, 0, 1]]
-
-
-@needs_fork
-def test_an_enum_of_the_script_is_the_same_class_in_a_forked_worker(tmp_path):
-    source = """
-        import enum, gymnasium, vecrt
-        Level = enum.Enum("Level", "EASY HARD")
-        class Game(gymnasium.Env):
-            observation_space = action_space = gymnasium.spaces.Discrete(4)
-            def reset(self, *, seed=None, options=None):
-                return int(options["level"] is Level.HARD), {"level": Level.EASY}
-        gymnasium.register("Game-v0", entry_point=Game)
-        with vecrt.make_vec("Game-v0", 2, vector_kwargs={"context": "fork"}) as envs:
-            observations, infos = envs.reset(options={"level": Level.HARD})
-        print(observations.tolist(), infos["level"][0] is Level.EASY)
-    """
-    assert run_script(tmp_path, source) == "[1, 1] True\n"
 
 
 def test_a_restart_decodes_the_last_ragged_values_once(monkeypatch):

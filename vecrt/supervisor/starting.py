@@ -7,12 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vecrt.batching import pickling
 from vecrt.supervisor import hazards
 from vecrt.supervisor.launching import Process, Template
 from vecrt.system import native, openmp
 from vecrt.worker import life
 from vecrt.worker.errors import Deadlock
-from vecrt.worker.factories import pickle_registry, share_classes
+from vecrt.worker.factories import pickle_registry
 
 
 class Starter:
@@ -53,7 +54,8 @@ class Starter:
                 with contextlib.suppress(TypeError):
                     post.factories.freeze(specs, for_child=False)
         if posts and self._method == "fork":
-            share_classes([post.factories for post in posts])
+            distinct = {id(each): each for post in posts for each in post.factories.callables}
+            pickling.prepare_fork(distinct.values())
 
     @contextlib.contextmanager
     def forking_many(self) -> Iterator[None]:

@@ -43,7 +43,9 @@ class Factories:
             return
         try:
             with _as_if_starting(self.handles) if for_child else contextlib.nullcontext():
-                self._pickled = [(_dumps_for_child if for_child else pickling.dumps)(x) for x in self._live]
+                self._pickled = [
+                    (_dumps_for_child if for_child else pickling.dumps_for_start)(x) for x in self._live
+                ]
         except Exception as error:
             raise TypeError(
                 f"an env factory cannot be pickled ({error}): make what it holds inside the factory, "
@@ -78,22 +80,12 @@ class Factories:
         return factories
 
 
-def share_classes(shares: Sequence[Factories]) -> None:
-    """Before a fork: let the classes of the script and of the factories be the same on both sides."""
-    pickling.share_script_enums()
-    distinct = {id(each): each for share in shares for each in share.callables}
-    pickler = pickling.Pickler(io.BytesIO())
-    for each in distinct.values():
-        with contextlib.suppress(Exception):
-            pickler.dump(each)
-
-
 def pickle_registry() -> dict[str, bytes]:
     """The specs of the registered env ids. One that cannot be pickled must not fail the others."""
     specs = {}
     for name, spec in list(gymnasium.registry.items()):
         with contextlib.suppress(Exception):
-            specs[name] = pickling.dumps(spec)
+            specs[name] = pickling.dumps_for_start(spec)
     return specs
 
 
@@ -137,5 +129,5 @@ def _dumps_for_child(value: Any) -> bytes:
     own = {kind: each for kind, each in own.items() if kind.__module__ not in ("builtins", "functools")}
     table = ChainMap(own, pickling.Pickler.dispatch_table)
     file = io.BytesIO()
-    type("Pickler", (pickling.Pickler,), {"dispatch_table": table})(file).dump(value)
+    type("Pickler", (pickling.UpdatingPickler,), {"dispatch_table": table})(file).dump(value)
     return file.getvalue()
