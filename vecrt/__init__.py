@@ -17,6 +17,7 @@ from vecrt.sensing.in_place import InPlaceEnv
 from vecrt.sensing.observable import Observable, Quaternion, Vector2, Vector3, Vector4
 from vecrt.sensing.sensor_env import SensorEnv
 from vecrt.sensing.sensors import ImageSensor, Sensor, StackingSensor, VectorSensor
+from vecrt.vector.checking import check_snapshots
 from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.pool import Pool
@@ -46,6 +47,7 @@ __all__ = [
     "VectorSensor",
     "WorkerError",
     "WriteAdapter",
+    "check_snapshots",
     "concatenate",
     "create_empty_array",
     "make_vec",

@@ -19,6 +19,10 @@ class WriteAdapter:
     def __init__(self) -> None:
         self.set_target([])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no target, since each write is aimed anew."""
+        return WriteAdapter, ()
+
     def set_target(
         self,
         array: np.ndarray | list[Any],

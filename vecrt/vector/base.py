@@ -251,9 +251,14 @@ class Base:
     def snapshot(self, indices: Indices = None) -> tuple[Any, ...]:
         """Return a picklable state of every env, or of those in `indices`, for `restore`."""
         self._check_in_step(was_reset=True)
-        return self._ask("snapshot", self._choose(indices), lambda own: request("snapshot", own))
+        envs = self._choose(indices)
+        states = self._ask("snapshot", envs, lambda own: request("snapshot", own))
+        given = [dict(self._supervisor.histories[env].attributes) for env in envs]
+        return tuple(
+            x if x.attributes is None else x._replace(attributes=own) for x, own in zip(states, given)
+        )
 
-    def _checked_states(self, states: Sequence[Any], indices: Indices) -> dict[int, bytes]:
+    def _checked_states(self, states: Sequence[Any], indices: Indices) -> dict[int, Snapshot]:
         envs = self._choose(indices)
         if isinstance(states, Snapshot):
             states = [states] * len(envs)
@@ -268,7 +273,14 @@ class Base:
                 raise ValueError(
                     f"this is a state of {state.signature}, but env {env} is {self._signatures[env]}"
                 )
-        return {env: state.data for env, state in zip(envs, states)}
+        return dict(zip(envs, states))
+
+    def _note_states(self, states: dict[int, Snapshot]) -> dict[int, bytes]:
+        """A restore undoes a later `set_attr`, which a restart must not bring back."""
+        for env, state in states.items():
+            if state.attributes is not None:
+                self._supervisor.histories[env].attributes = dict(state.attributes)
+        return {env: state.data for env, state in states.items()}
 
     @staticmethod
     def _call_order(name: str, args: Any, kwargs: Any) -> Callable[[list[int]], Order]:

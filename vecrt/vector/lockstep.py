@@ -243,10 +243,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     @supervised
     def restore(self, states: Sequence[Any], indices: Indices = None) -> Any:
         """Put states from `snapshot` into every env, or into those in `indices`. Returns all observations."""
-        payloads = self._checked_states(states, indices)
+        chosen = self._checked_states(states, indices)
         self._settle("restore", discard_pending=True)
-        self._check_may_keep(payloads)
-        self._renew(RESTORE, payloads, None)
+        self._check_may_keep(chosen)
+        self._renew(RESTORE, self._note_states(chosen), None)
         batch = self._dispatcher.receive_all()
         assert batch is not None
         return self._result(batch)[0]

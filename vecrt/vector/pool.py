@@ -87,12 +87,12 @@ class Pool(Base):
     @supervised
     def restore(self, states: Sequence[Any], indices: Indices = None) -> None:
         """As `async_reset`, with states from `snapshot`."""
-        payloads = self._checked_states(states, indices)
+        chosen = self._checked_states(states, indices)
         if indices is None:
-            self._renew_all(RESTORE, payloads)
+            self._renew_all(RESTORE, self._note_states(chosen))
         else:
-            rows, envs = self._waiting_rows(self._board.rows_of(np.array(sorted(payloads), np.intp)))
-            self._give(rows, envs, RESTORE, payloads)
+            rows, envs = self._waiting_rows(self._board.rows_of(np.array(sorted(chosen), np.intp)))
+            self._give(rows, envs, RESTORE, self._note_states(chosen))
 
     def _renew_all(self, task: int, payloads: dict[int, bytes]) -> None:
         self._discard_pending("async_reset")

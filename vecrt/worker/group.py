@@ -22,11 +22,12 @@ from vecrt.board.journal import Journal
 from vecrt.board.protocol import LANES, Replacement
 from vecrt.sensing import in_place
 from vecrt.system import offspring
-from vecrt.worker import progress, snapshots
+from vecrt.worker import progress
 from vecrt.worker.errors import CutOff
 from vecrt.worker.kinds import Batched, Result, Slot, with_observations
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.record import EnvState, Record
+from vecrt.worker.snapshots import Snapshots
 from vecrt.worker.surroundings import Surroundings
 
 _FLAGS = ("terminated", "truncated", "ended", "events")  # In the order in which the core takes them.
@@ -56,6 +57,7 @@ class Group:
         self, span: range, build: Callable[[int, int], Record], surroundings: Surroundings, status: Progress
     ) -> None:
         self.surroundings = surroundings
+        self.snapshots = Snapshots(surroundings)
         self.span = span
         self.records: list[Any] = [None] * len(span)
         self._build = build
@@ -286,7 +288,7 @@ class Group:
             return self._store(record, record.kind.blank(), _AFTER_LOSS)
         if task == protocol.RESTORE:
             self._cells[PHASE] = progress.CALL
-            rows = snapshots.restore(record, payload)
+            rows = self.snapshots.restore(record, payload)
         else:
             rows = record.last or self._board.save(self._previous[record.index], record.rows, [])
         self._load(record, rows, clear=task != protocol.KEEP)

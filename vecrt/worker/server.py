@@ -155,6 +155,7 @@ class Server:
         finally:
             self.surroundings.note_built(index)
         record = record_for(index, env, self._agents, self._mode)
+        self._group.snapshots.note_built(record, self._factories[index])
         find_leaves(record.kind.observation_space, "observation")  # These refuse a space that is too deep.
         find_leaves(record.kind.action_space, "action")
         return record
@@ -226,7 +227,7 @@ class Server:
 
     def snapshot(self, envs: list[int]) -> list[Any]:
         return self._answer(
-            snapshots.take(each, self._group.save(each)) for each in self._visit(envs, "snapshot")
+            self._group.snapshots.take(each, self._group.save(each)) for each in self._visit(envs, "snapshot")
         )
 
     def set(self, envs: list[int], name: str, values: list[bytes]) -> list[Any]:

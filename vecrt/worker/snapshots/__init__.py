@@ -1,0 +1,156 @@
+"""Saving an env with its wrappers, and putting that state into another env of its kind.
+
+The wrappers and the env are its *layers*. They stay the same objects, and get the saved attributes.
+"""
+
+import pickle
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from vecrt.batching import pickling, records
+from vecrt.batching.leaves import children
+from vecrt.board.board import Rows
+from vecrt.worker.kinds import Single, layers
+from vecrt.worker.record import Record
+from vecrt.worker.snapshots import contents, loading, migrations, paths, saving
+from vecrt.worker.snapshots.outside import Outsides
+from vecrt.worker.surroundings import Surroundings
+
+_FORMAT = b"2"  # The first byte of the data. Those of vecrt 0.2 start as any pickle does.
+_RECORDED = ("state", "last", "finished", "restarted", "seed", "is_blank")
+_BESIDE_HOOKS = ("_np_random", "_np_random_seed")
+
+
+class Snapshot(NamedTuple):
+    """One env's state. It fits the envs that have the same `signature`.
+
+    `attributes` has what `set_attr` had given the env, pickled, unless hooks decide what a restore undoes.
+    """
+
+    signature: str
+    data: bytes
+    attributes: dict[str, bytes] | None = None
+
+    def __repr__(self) -> str:
+        return f"Snapshot({self.signature}, {len(self.data)} bytes)"
+
+
+def signature(kind: Single) -> str:
+    chain = layers(kind.env)
+    names = "<".join(type(layer).__name__ for layer in chain)
+    is_atari = any(base.__name__ == "AtariEnv" for base in type(chain[-1]).__mro__)
+    game = f"({vars(chain[-1]).get('_game')})" if is_atari else ""
+    return f"{names}{game}, {kind.size} x {_form(kind.observation_space)} to {_form(kind.action_space)}"
+
+
+def _form(space: Any) -> str:
+    """Without the bounds of a Box, which may differ between the envs of one vector env."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return f"({', '.join(f'{key}: {_form(part)}' for key, part in children(space))})"
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return repr(space)
+    return f"{type(space).__name__}{space.shape or ''} {space.dtype or ''}".strip()
+
+
+class Snapshots:
+    """Takes and restores those of one worker's envs. The env's `surroundings` must have been entered."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self._outsides = Outsides()
+        self._factories: dict[int, Any] = {}
+
+    def note_built(self, record: Record, factory: Any) -> None:
+        self._factories[record.index] = factory
+        self._outsides.note_built(layers(record.kind.env))
+
+    def take(self, record: Record, rows: Rows) -> Snapshot:
+        chain = layers(record.kind.env)
+        hooked = {place: layer for place, layer in enumerate(chain) if contents.has_hooks(layer)}
+        by_hooks = {
+            place: self._save(record, chain, layer.snapshot_state(), layer) for place, layer in hooked.items()
+        }
+        states = [_state_of(layer, has_hooks=place in hooked) for place, layer in enumerate(chain)]
+        fields = {name: getattr(record, name) for name in _RECORDED}
+        fields["infos"] = records.renumbered(record.infos, -record.row)
+        parts = by_hooks, self._save(record, chain, states), self._surroundings.save(), rows, fields
+        return Snapshot(signature(record.kind), _FORMAT + pickling.dumps_reply(parts), None if hooked else {})
+
+    def _save(self, record: Record, chain: list[Any], value: Any, hooked: Any = None) -> bytes:
+        """`value` is from the hook of the layer `hooked`, or else the states of all layers."""
+        factory = self._factories[record.index]
+        saver = saving.Saver(chain, factory, self._outsides.of(chain, factory), is_in_place=hooked is None)
+        if hooked is None:
+            saver.hooked = _held_by_hooks(chain)
+        try:
+            return saver.save(value)
+        except Exception as error:
+            if hooked is not None:
+                raise TypeError(
+                    f"cannot pickle what {type(hooked).__name__}.snapshot_state returns: {error}"
+                ) from error
+            name = saver.search.name(getattr(error, "culprit", saver.last)) or type(chain[-1]).__name__
+            raise _refusal(name, str(error)) from error
+
+    def restore(self, record: Record, data: bytes) -> Rows:
+        """Returns the env's last results at the time of the snapshot."""
+        chain = layers(record.kind.env)
+        if data.startswith(_FORMAT):
+            by_hooks, states, surroundings, rows, fields = pickle.loads(memoryview(data)[1:])
+            self._put_states(chain, self._factories[record.index], by_hooks, states)
+            self._surroundings.restore(surroundings)
+        else:
+            rows, fields = migrations.restore(chain, data)
+        for name in _RECORDED:
+            setattr(record, name, fields[name])
+        record.infos = records.renumbered(fields["infos"], record.row)
+        record.direct = record.direct_reset = record.kind.known_step = None
+        return rows
+
+    @staticmethod
+    def _put_states(chain: list[Any], factory: Any, by_hooks: dict[int, bytes], states: bytes) -> None:
+        for place, data in by_hooks.items():  # First, since the other layers may refer to what they restore.
+            loading.call_hook(chain[place], data, chain, factory)
+        loader = loading.Loader(states, chain, factory)
+        loaded = loader.load()
+        loader.apply_changes()
+        for place, (layer, (variables, slots)) in enumerate(zip(chain, loaded)):
+            if place in by_hooks:
+                vars(layer).update(variables)
+                continue
+            # A window that was opened since stays open.
+            handles = {
+                name: x
+                for name, x in vars(layer).items()
+                if variables.get(name) is None and saving.is_handle(x)
+            }
+            contents.put(layer, (variables | handles, slots))
+
+
+def _state_of(layer: Any, has_hooks: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    if has_hooks:
+        return {name: vars(layer)[name] for name in _BESIDE_HOOKS if name in vars(layer)}, {}
+    if contents.has_native_state(type(layer)):
+        raise _refusal(type(layer).__name__, "it keeps state in native code")
+    return dict(vars(layer)), paths.slots(layer)
+
+
+def _held_by_hooks(chain: list[Any]) -> dict[int, paths.Path]:
+    """Of the innermost layers only. What a wrapper with hooks holds may well be the env's own."""
+    held: dict[int, paths.Path] = {}
+    for place in reversed(range(len(chain))):
+        if not contents.has_hooks(chain[place]):
+            break
+        for name, value in vars(chain[place]).items():
+            if name not in _BESIDE_HOOKS and not isinstance(value, (*paths.ATOMS, tuple, type)):
+                held.setdefault(id(value), (("item", place), ("variable", name)))
+    return held
+
+
+def _refusal(name: str, reason: str) -> TypeError:
+    layer = name.partition(".")[0]
+    return TypeError(
+        f"cannot take a snapshot of {name}: {reason}. Give {layer} the methods `snapshot_state()` and "
+        "`restore_state(state)`"
+    )

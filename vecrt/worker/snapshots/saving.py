@@ -1,0 +1,250 @@
+"""Pickling an env's state so that a restore keeps every identity and alias, or else refusing."""
+
+import enum
+import gc
+import io
+import pkgutil
+import sys
+import weakref
+from collections.abc import Sequence
+from types import CellType, FunctionType, MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from vecrt.batching import pickling, readings
+from vecrt.worker.randomness import PYTHON
+from vecrt.worker.snapshots import atari, contents, loading, outside, paths, physics, surfaces
+from vecrt.worker.snapshots.loading import CONTEXT
+from vecrt.worker.snapshots.outside import Address, Outside
+from vecrt.worker.snapshots.views import Recipe, Refusal, Views
+
+_DICT_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+_RENDERERS = ("MujocoRenderer", "Renderer", "OffScreenViewer", "WindowViewer")
+# Their pickles leave out a part of the simulation.
+_INEXACT_PACKAGES = ("pybullet", "pybullet_utils", "pymunk")
+
+
+class Saver(pickling.Pickler):
+    """Pickles values that belong to the env whose wrappers and core are `layers`.
+
+    With `is_in_place`, simulators and windows stay in the env that is restored, where they are found by their
+    paths. Without it, as for the value of a hook, they are copied.
+
+    Attributes:
+        hooked: By id, the paths of what layers with hooks hold. It is for those to restore.
+        last: The object that was met last, which after an error is the one at fault.
+    """
+
+    def __init__(
+        self, layers: Sequence[Any], factory: Any, outsides: list[Outside], is_in_place: bool
+    ) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self.search = paths.Search(layers)
+        self.hooked: dict[int, paths.Path] = {}
+        self.last: Any = None
+        self._layers, self._factory, self._outsides, self._is_in_place = (
+            layers,
+            factory,
+            outsides,
+            is_in_place,
+        )
+        self._stand_ins: dict[int, Any] = {id(layer): place for place, layer in enumerate(layers)}
+        self._stand_ins[id(CONTEXT)] = loading.CONTEXT_ID
+        self._stand_ins[id(PYTHON.instance)] = Recipe(loading.global_generator, ("random",))
+        self._stand_ins[id(np.random.mtrand._rand)] = Recipe(loading.global_generator, ("numpy",))
+        if torch := sys.modules.get("torch"):
+            self._stand_ins[id(torch.default_generator)] = Recipe(loading.global_generator, ("torch",))
+        self._outside_ids = [each.found for each in outsides]
+        self._views = Views(self.search, self._address_of, is_in_place)
+        self._namespaces: dict[int, dict[str, Any]] = {}
+
+    def save(self, value: Any) -> bytes:
+        self.dump(value)
+        self._views.check_none_overlap()
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> Any:
+        identity = id(value)
+        if identity in self._stand_ins:
+            return self._stand_ins[identity]
+        for found in self._outside_ids:
+            if identity in found:
+                self._stand_ins[identity] = self._for_outside(value)
+                return self._stand_ins[identity]
+        if identity in self.hooked:
+            self._stand_ins[identity] = self._for_hooked(value)
+            return self._stand_ins[identity]
+        return None
+
+    def _address_of(self, value: Any) -> Address | None:
+        for each in self._outsides:
+            if id(value) in each.found:
+                root, path = address = each.found[id(value)][1]
+                try:
+                    if paths.follow(loading.root_of(root, self._layers, self._factory), path) is value:
+                        return address
+                except LookupError:
+                    continue
+        return None
+
+    def _for_outside(self, value: Any) -> Recipe | None:
+        """What it holds goes along, since the env may change that as it does the rest of its state."""
+        if isinstance(value, type | FunctionType | enum.Enum) or self._is_resident(value):
+            return None
+        address = self._address_of(value)
+        if address is None:
+            return None
+        place = loading.pack(address)
+        if type(value) is str:
+            return Recipe(loading.same_if_equal, (CONTEXT, place, value.encode(errors="surrogatepass")))
+        if isinstance(value, tuple):
+            return Recipe(loading.same_if_equal, (CONTEXT, place, [type(value), *value]))
+        is_plain = any(id(value) in each.plain for each in self._outsides) and not contents.has_native_state(
+            type(value)
+        )
+        is_namespace = type(value) is dict and "__builtins__" in value
+        if outside.is_between_processes(value) or is_namespace or not (is_plain or contents.is_known(value)):
+            return Recipe(loading.same, (CONTEXT, place, type(value).__name__))
+        form = type(value).__name__, value.shape if type(value) is np.ndarray else None
+        arguments = CONTEXT, place, form, contents.blank_for(value)
+        return Recipe(
+            loading.same_or_blank, arguments, (CONTEXT, contents.take(value)), None, None, loading.fill
+        )
+
+    def _for_hooked(self, value: Any) -> Recipe:
+        try:
+            pickled = pickling.dumps_reply(value)
+        except Exception:
+            pickled = None
+        return Recipe(loading.held_by_hooks, (CONTEXT, loading.pack(self.hooked[id(value)]), pickled))
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Recipe or kind is physics.Member:
+            return NotImplemented
+        if isinstance(value, type | FunctionType):
+            return self._reduce_code(value)
+        self.last = value
+        if isinstance(value, np.ndarray):
+            return self._views.reduce_array(value)
+        if self._is_resident(value):
+            return self._reduce_resident(value)
+        package = paths.package_of(kind)
+        if package == "builtins" or kind is weakref.ref:
+            return self._reduce_built_in(value)
+        if package in _INEXACT_PACKAGES and kind.__name__ in ("Space", "BulletClient"):
+            raise Refusal(value, f"a copy of {package}'s {kind.__name__} does not go on as the original does")
+        if package == "mujoco" and (member := physics.find_member(value, self._views.simulations())):
+            return member.__reduce__()
+        if package == "torch" and kind.__name__ == "Tensor":
+            return self._views.reduce_tensor(value)
+        if package == "pygame" and surfaces.is_surface(value):
+            return surfaces.reduce(value)
+        if any(base.__name__ == "EzPickle" for base in kind.__mro__):
+            # Its own pickle would be a new env.
+            return contents.make_instance, (kind,), contents.take(value), None, None, contents.put
+        return NotImplemented
+
+    def _reduce_built_in(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is CellType:
+            return contents.make_cell, (), contents.take(value), None, None, contents.put
+        if kind in _DICT_VIEWS:
+            return physics.call_member, (gc.get_referents(value)[0], _DICT_VIEWS[kind])
+        if kind is MappingProxyType:
+            return loading.make_proxy, (gc.get_referents(value)[0],)
+        if kind is weakref.ref and value() is not None and value.__callback__ is None:
+            return weakref.ref, (value(),)
+        if kind is object:
+            return _find_sentinel(value)
+        return NotImplemented
+
+    def _reduce_code(self, code: Any) -> Any:
+        module, name = code.__module__, code.__qualname__
+        is_named = loading.find_by_name(module, name) is code
+        if is_named and module != "__main__":
+            return NotImplemented
+        address = self._address_of(code)
+        if is_named or address:
+            return loading.same_code, (CONTEXT, address and loading.pack(address), module, name)
+        if isinstance(code, type):
+            return super().reducer_override(code)
+        namespace, named = self._namespace_of(code)
+        attributes = {
+            name: getattr(code, name)
+            for name in ("__defaults__", "__kwdefaults__", "__qualname__", "__module__")
+        }
+        arguments = code.__code__, namespace, code.__name__, code.__closure__
+        return (
+            loading.make_function,
+            arguments,
+            (attributes | vars(code), named),
+            None,
+            None,
+            loading.fill_function,
+        )
+
+    def _namespace_of(self, function: FunctionType) -> tuple[Any, dict[str, Any]]:
+        """What stands for its globals, and the globals that have to be copied since they are its own."""
+        namespace = function.__globals__
+        module, address = namespace.get("__name__"), self._address_of(namespace)
+        is_modules = getattr(sys.modules.get(module or ""), "__dict__", None) is namespace
+        if is_modules or address:
+            return Recipe(loading.same_namespace, (CONTEXT, address and loading.pack(address), module)), {}
+        named = {name: namespace[name] for name in readings.names_in(function.__code__) if name in namespace}
+        return self._namespaces.setdefault(id(namespace), {"__name__": module}), named
+
+    def _is_resident(self, value: Any) -> bool:
+        """Whether it stays in the env that is restored."""
+        kind = type(value)
+        if not self._is_in_place or paths.package_of(kind) in ("builtins", "numpy"):
+            return False
+        return (
+            contents.has_hooks(value)
+            or is_handle(value)
+            or physics.is_simulation(value)
+            or atari.is_emulator(value)
+            or (kind.__name__ == "SharedMemory" and not self._address_of(value))
+        )
+
+    def _reduce_resident(self, value: Any) -> Any:
+        path, address = self.search.path_to(value), self._address_of(value)
+        if address and (is_handle(value) and not surfaces.is_window(value)):
+            return loading.same, (CONTEXT, loading.pack(address), type(value).__name__)
+        if path is None:
+            raise Refusal(
+                value, f"it holds a {type(value).__name__} in a set, where a restore cannot find it"
+            )
+        saved: Any = None
+        if contents.has_hooks(value):
+            saved = Saver(self._layers, self._factory, self._outsides, is_in_place=False).save(
+                value.snapshot_state()
+            )
+        elif physics.is_simulation(value):
+            saved = physics.save(value, paths.variables(paths.follow(self._layers, path[:-1])).values())
+        elif atari.is_emulator(value):
+            saved = atari.save(value)
+        elif surfaces.is_window(value):
+            saved = value.get_size(), surfaces.pixels_of(value)
+        elif type(value).__name__ == "SharedMemory":
+            saved = value.name
+        return loading.resident, (CONTEXT, loading.pack(path), type(value).__name__, is_handle(value), saved)
+
+
+def _find_sentinel(value: object) -> Any:
+    """A bare `object()` of a library is compared by identity too."""
+    for module, loaded in list(sys.modules.items()):
+        for name, item in paths.variables(loaded).items():
+            if item is value and not outside.is_users(module):
+                return pkgutil.resolve_name, (f"{module}:{name}",)
+    return NotImplemented
+
+
+def is_handle(value: Any) -> bool:
+    """Whether it is a window, a renderer or the like, which each env keeps for itself."""
+    kind = type(value)
+    if paths.package_of(kind) == "pygame":
+        return surfaces.is_handle(value) or surfaces.is_window(value)
+    return kind.__name__ in _RENDERERS and "mujoco" in kind.__module__
