@@ -3,10 +3,13 @@
 import atexit
 import concurrent.futures
 import ctypes
+import logging.handlers
+import os
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -98,16 +101,21 @@ def test_a_worker_ends_as_a_python_program_does(tmp_path, context):
     class Untidy(Counter):
         def __init__(self):
             super().__init__()
-            self.log = open(tmp_path / "log", "w")
-            self.log.write("never flushed")
-            atexit.register((tmp_path / "handled").touch)
+            os.chdir(tmp_path)
+            Untidy.log = open("log", "w")
+            Untidy.log.write("never flushed")
+            buffering = logging.handlers.MemoryHandler(99, target=logging.FileHandler("records"))
+            logging.getLogger("untidy").addHandler(buffering)
+            logging.getLogger("untidy").warning("buffered")
+            atexit.register(Path("handled").touch)
 
     atexit.register(callers_handler := (tmp_path / "callers").touch)
     try:
         vecrt.AsyncVectorEnv([Untidy], context=context).close()
     finally:
         atexit.unregister(callers_handler)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["handled", "log"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["handled", "log", "records"]
+    assert (tmp_path / "records").read_text() == "buffered\n"
     assert (tmp_path / "log").read_text() == "never flushed"
 
 

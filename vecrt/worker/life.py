@@ -5,6 +5,8 @@ import contextlib
 import faulthandler
 import functools
 import gc
+import io
+import logging
 import multiprocessing
 import multiprocessing.util
 import os
@@ -115,7 +117,12 @@ def _end_as_python_does(status: progress.Progress) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     status.mark(progress.EXIT, 0)
     atexit._run_exitfuncs()
-    gc.collect()  # Files that the envs left open are flushed.
+    gc.collect()
+    own = gc.get_objects()  # What the caller made is frozen, and is the caller's to flush.
+    for kind in (logging.Handler, io.TextIOWrapper, io.BufferedIOBase):
+        for each in [each for each in own if issubclass(type(each), kind)]:
+            with contextlib.suppress(Exception):  # It may be closed.
+                each.flush()
     for library in (multiprocessing, multiprocess):
         # The caller waits for these with all other children, once this process has closed its pipes.
         library.process._children -= {child for child in library.active_children() if not child.daemon}

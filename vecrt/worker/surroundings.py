@@ -248,7 +248,9 @@ class Surroundings:
             self._family.end_those_of_env(self._span[index], grace)
 
     def close(self) -> None:
-        self.enter(self.host)
+        """In a worker the last env keeps its folder, for its threads and exit handlers."""
+        if not self._family:
+            self.enter(self.host)
         _in_use.discard(self)
 
 
