@@ -1,10 +1,12 @@
 """What a worker has already stays the same object there, and what is sent is as the caller has it now."""
 
+import random
+
 import numpy as np
 
 import vecrt
 from tests.checks import needs_fork, run_script
-from tests.envs import Counter
+from tests.envs import Counter, seed_caller
 
 
 @needs_fork
@@ -97,3 +99,40 @@ def test_a_class_that_comes_back_from_a_worker_changes_nothing_in_the_caller(con
     with vecrt.AsyncVectorEnv([Counter], context=context) as envs:
         (note, first), (_, second) = envs.apply(make_note) + envs.apply(make_note)
     assert (type(note), first, second, Note.count) == (Note, 1, 2, 0)
+
+
+@needs_fork
+@pytest.mark.parametrize("workers", [0, 1])
+def test_nested_constants_and_a_function_that_assigns_a_global(tmp_path, workers):
+    source = """
+        import sys, gymnasium, vecrt
+        class Tile:
+            pass
+        class Map:
+            DOOR = Tile()
+        TILES, LEVEL, STRIDE = {"floors": [Tile()]}, 1, 1
+        def raise_level(env):
+            global LEVEL
+            LEVEL += STRIDE
+        class Game(gymnasium.Env):
+            observation_space = action_space = gymnasium.spaces.Discrete(2)
+            def check(self, floor, door):
+                return floor in TILES["floors"], door is Map.DOOR, LEVEL
+        with vecrt.AsyncVectorEnv([Game], num_workers=int(sys.argv[1]), context="fork") as envs:
+            envs.apply(raise_level)
+            STRIDE = 10
+            envs.apply(raise_level)
+            print(envs.call("check", TILES["floors"][0], Map.DOOR))
+    """
+    assert run_script(tmp_path, source, workers) == "((True, True, 12),)\n"
+
+
+def test_a_function_of_a_global_generator_stays_the_envs_own(context):
+    rand, gauss = np.random.rand, random.gauss
+
+    def draw(env):
+        seed_caller(1)
+        return rand(), gauss(0, 1)
+
+    with vecrt.AsyncVectorEnv([Counter] * 2, num_workers=1, context=context) as envs:
+        assert envs.apply(draw) == (draw(None),) * 2

@@ -11,19 +11,23 @@ import io
 import itertools
 import os
 import pickle
-import sys
+import random
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
-from vecrt.batching import readings
+from vecrt.batching import readings, script
 from vecrt.batching.readings import Absent, Key
 
 loads = pickle.loads
+
+_NUMPYS = np.random.mtrand._rand
+_PYTHONS = random.random.__self__  # type: ignore[attr-defined]
 
 
 class _Version(NamedTuple):
@@ -37,17 +41,19 @@ class _Version(NamedTuple):
 _LINEAGE = uuid.uuid4().hex  # Forks share it.
 _numbers = itertools.count()
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
-_versions: weakref.WeakKeyDictionary[type, _Version] = weakref.WeakKeyDictionary()
-_constants: dict[int, tuple[str, Any]] = {}  # The script's at the last fork, by id: the name and the digest.
+_versions: weakref.WeakKeyDictionary[Any, _Version] = weakref.WeakKeyDictionary()
+_constants: dict[
+    int, tuple[script.Route, Any]
+] = {}  # The script's at the last build, by id, with their digests.
 
 
 def _this_process() -> tuple[str, int]:
     return _LINEAGE, os.getpid()
 
 
-def _describe(kind: type) -> tuple[_Version, dict[Key, Any]] | None:
-    """Return the present version of a class, and the values of its readings."""
-    if issubclass(kind, enum.Enum):
+def _describe(kind: Any) -> tuple[_Version, dict[Key, Any]] | None:
+    """Return the present version of a class or function, and the values of its readings."""
+    if isinstance(kind, enum.EnumType):
         return None
     values = {key: reading.value for key, reading in readings.readings_of(kind).items()}
     distinct = {id(value): value for value in values.values()}
@@ -74,7 +80,7 @@ def _fill_once(kind: type, saved: tuple[Callable[[type, Any], Any], Any]) -> Non
     _fill(kind, (*saved, None))
 
 
-def _update(kind: type, version: _Version, values: dict[Key, Any]) -> None:
+def _update(kind: Any, version: _Version, values: dict[Key, Any]) -> None:
     """Take only what the caller has changed, since the envs may keep state of their own in the rest."""
     known = _versions.get(kind, _Version(version.home, -1, {}))
     if known.home != version.home or known.number >= version.number:  # Options are unpickled again and again.
@@ -90,10 +96,16 @@ def _update(kind: type, version: _Version, values: dict[Key, Any]) -> None:
             own[key].set(values[key])
 
 
+def _global_generator(is_numpys: bool) -> Any:
+    return _NUMPYS if is_numpys else _PYTHONS
+
+
 class Pickler(cloudpickle.Pickler):
     """A class that the other side has stays as it is there."""
 
     def reducer_override(self, obj: Any) -> Any:
+        if obj is _NUMPYS or obj is _PYTHONS:  # As in `from random import gauss`.
+            return _global_generator, (obj is _NUMPYS,)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             make, args, state, items, pairs, fill = reduced
@@ -113,28 +125,44 @@ class UpdatingPickler(Pickler):
 
 
 class _Sender(UpdatingPickler):
-    """It also lets a forked worker use its own of the script's constants, unless they have changed."""
+    """A worker that has the script uses its own of the script's constants, unless they have changed.
+
+    It also uses its own of a function that assigns a global, since a copy would assign a copy.
+    """
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in _constants and _script_globals().get(name := _constants[id(obj)][0]) is obj:
-            return _constant, (id(obj), (name, readings.digest(obj)), dumps_for_start(obj))
-        return super().reducer_override(obj)
+        if id(obj) not in _constants or script.find(route := _constants[id(obj)][0]) is not obj:
+            return super().reducer_override(obj)
+        described = _describe(obj) if isinstance(obj, FunctionType) else None
+        found = _this_process(), id(obj), route, readings.digest(obj)
+        return _constant, (*found, dumps_for_start(obj), described and dumps_for_start(described))
 
 
-def _constant(identity: int, described: tuple[str, Any], pickled: bytes) -> Any:
-    own = _script_globals().get(described[0])
-    return own if id(own) == identity and _constants.get(identity) == described else loads(pickled)
+def _constant(
+    sender: tuple[str, int],
+    identity: int,
+    route: script.Route,
+    digest: Any,
+    copy: bytes,
+    described: bytes | None,
+) -> Any:
+    own = script.find(route)
+    if id(own) == identity and sender == _this_process():
+        return own
+    if id(own) != identity or _constants.get(identity) != (route, digest):
+        return loads(copy)
+    if described:
+        _update(own, *loads(described))
+    return own
 
 
-def _script_globals() -> dict[str, Any]:
-    return getattr(sys.modules.get("__main__"), "__dict__", {})
-
-
-def _is_constant(name: str, value: Any) -> bool:
-    """Whether it is told apart by identity, as `WALL = Tile()` is."""
-    if isinstance(value, type | FunctionType | ModuleType) or type(value).__eq__ is not object.__eq__:
-        return False
-    return type(value) is object or (name.isupper() and type(value).__module__ == "__main__")
+def note_constants() -> None:
+    """When a vector env is built whose envs are in this process, or in forks of it."""
+    _constants.clear()
+    for route, value in script.constants():
+        _constants.setdefault(id(value), (route, readings.digest(value)))
+        if isinstance(value, FunctionType) and (described := _describe(value)):
+            _versions[value] = described[0]
 
 
 def prepare_fork(factories: Iterable[Any]) -> None:
@@ -146,33 +174,17 @@ def prepare_fork(factories: Iterable[Any]) -> None:
     for factory in factories:
         with contextlib.suppress(Exception):  # A forked worker needs no pickle of it.
             pickler.dump(factory)
-    for kind in _script_classes():
+    for kind in script.classes():
         cloudpickle.cloudpickle._get_or_create_tracker_id(kind)
         _complete.add(kind)
     for kind in list(_complete):
         if described := _describe(kind):
             _versions[kind] = described[0]
-    _constants.clear()
-    for name, value in list(_script_globals().items()):
-        if _is_constant(name, value):
-            _constants[id(value)] = name, readings.digest(value)
 
 
 class _Nowhere:
     def write(self, data: Any) -> None:
         pass
-
-
-def _script_classes() -> list[type]:
-    seen: dict[int, type] = {}
-    unvisited: list[type] = [object]
-    while unvisited:
-        subclasses: list[type] = type.__subclasses__(unvisited.pop())
-        for kind in subclasses:
-            if id(kind) not in seen:
-                seen[id(kind)] = kind
-                unvisited.append(kind)
-    return [kind for kind in seen.values() if vars(kind).get("__module__") == "__main__"]
 
 
 def dumps(value: Any) -> bytes:

@@ -25,8 +25,11 @@ class Reading(NamedTuple):
     set: Callable[[Any], None]
 
 
-def readings_of(kind: type) -> dict[Key, Reading]:
+def readings_of(kind: type | FunctionType) -> dict[Key, Reading]:
     found: dict[Key, Reading] = {}
+    if isinstance(kind, FunctionType):
+        _follow(kind, kind.__module__, found)
+        return found
     for name, value in list(vars(kind).items()):
         functions = list(functions_in(value))
         if functions or not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
