@@ -3,6 +3,8 @@
 import collections
 import enum
 import functools
+import operator
+import weakref
 
 import gymnasium
 import numpy as np
@@ -24,11 +26,28 @@ class Tile:
 
 WALL, UNSET, UP = Tile(3), object(), (0, 1)
 TILES = {"floor": [Tile(1), Tile(2)]}
+
+
+@functools.lru_cache
+def tile(cost):
+    return Tile(cost)
+
+
+class Attributes(dict):
+    def __init__(self):
+        super().__init__(count=0.0)
+        self.__dict__ = self
+
+
+class Metres(np.ndarray):
+    pass
+
+
 COSTS = np.arange(12.0).reshape(3, 4)
 
 
 def constants():
-    return [WALL, UNSET, UP, TILES["floor"][1], Colour.GREEN, constants, Tile, COSTS]
+    return [WALL, UNSET, UP, TILES["floor"][1], Colour.GREEN, constants, Tile, tile(5), np.nan, COSTS]
 
 
 class Holder:
@@ -54,6 +73,8 @@ def make_parts(kind, earlier, number, layer):
     other = earlier[number % len(earlier)]
     holder = Holder()
     holder.held = other
+    box, rows = Tile(0), np.zeros(2, [("x", float)])
+    box.count = 0.0
     makers = {
         "array": lambda: [np.arange(24.0).reshape(2, 3, 4).transpose(np.roll([0, 2, 1], number)).copy("K")],
         "slice": lambda: [array[number % 2 :: 2] if len(array) > 1 else array[:]],
@@ -66,8 +87,17 @@ def make_parts(kind, earlier, number, layer):
         "list": lambda: [[0.0]],
         "deque": lambda: [collections.deque([0.0], maxlen=2)],
         "dict": lambda: [table := {"count": 0.0}, table.values()],
+        "attributes": lambda: [both := Attributes(), lambda: both.count],
+        "variables": lambda: [vars(box), lambda: box.count],
+        "record": lambda: [rows["x"], functools.partial(operator.getitem, rows[1], "x")],
+        "subclass": lambda: [array.view(Metres)],
+        "proxy": lambda: [
+            vars(box),
+            functools.partial(getattr, weakref.proxy(box), "count"),
+            lambda: box.cost,
+        ],
         "holder": lambda: [holder],
-        "constant": lambda: [constants()[number % 7]],
+        "constant": lambda: [constants()[number % 9]],
         "view of a constant": lambda: [np.broadcast_to(COSTS[number % 3], 4)],
         "closures": counters,
         "reader": lambda: [lambda: read(other)],
@@ -80,7 +110,18 @@ def make_parts(kind, earlier, number, layer):
 KINDS = (
     "array slice reversed element broadcast bytes objects list deque dict holder constant closures".split()
 )
-KINDS += ["second name", "view of a constant", "reader", "method", "generator"]
+KINDS += [
+    "attributes",
+    "variables",
+    "record",
+    "subclass",
+    "proxy",
+    "second name",
+    "view of a constant",
+    "reader",
+    "method",
+    "generator",
+]
 
 
 def change(part, amount):

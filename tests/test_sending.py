@@ -3,16 +3,16 @@
 import random
 
 import numpy as np
+import pytest
 
 import vecrt
 from tests.checks import needs_fork, run_script
 from tests.envs import Counter, seed_caller
 
 
-@needs_fork
-def test_the_scripts_classes_and_constants_are_the_same_in_a_forked_worker(tmp_path):
+def test_the_scripts_classes_and_constants_are_the_same_in_a_worker(tmp_path, context):
     source = """
-        import dataclasses, enum, gymnasium, vecrt
+        import dataclasses, enum, sys, gymnasium, vecrt
         Level = enum.Enum("Level", "EASY HARD")
         @dataclasses.dataclass
         class Task:
@@ -28,14 +28,14 @@ def test_the_scripts_classes_and_constants_are_the_same_in_a_forked_worker(tmp_p
                 return same, {"level": Level.EASY, "task": task}
         gymnasium.register("Game-v0", entry_point=Game)
         options = {"level": Level.HARD, "task": Task(3), "tile": WALL, "default": unset}
-        forked = {"context": "fork"}
-        with vecrt.make_vec("Game-v0", 1, vector_kwargs=forked, disable_env_checker=True) as envs:
+        started = {"context": sys.argv[1]}
+        with vecrt.make_vec("Game-v0", 1, vector_kwargs=started, disable_env_checker=True) as envs:
             observations, infos = envs.reset(options=options)
             print(observations.tolist(), infos["level"][0] is Level.EASY, infos["task"][0] == Task(3))
             WALL.name = "door"
             print(envs.apply(lambda env: (isinstance(env.unwrapped, Game), WALL.name)))
     """
-    assert run_script(tmp_path, source) == "[[1, 1, 1, 1]] True True\n((True, 'door'),)\n"
+    assert run_script(tmp_path, source, context) == "[[1, 1, 1, 1]] True True\n((True, 'door'),)\n"
 
 
 def test_an_object_that_is_sent_again_reads_the_scripts_globals_as_they_are_now(tmp_path, context):

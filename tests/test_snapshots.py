@@ -324,7 +324,7 @@ def test_shared_memory_stays_shared(context):
             block.unlink()
 
 
-def test_tensors_keep_sharing_their_storage():
+def test_tensors_keep_their_shared_storage_and_their_gradients():
     torch = pytest.importorskip("torch")
 
     def make():
@@ -335,13 +335,17 @@ def test_tensors_keep_sharing_their_storage():
 
     def move(env):
         env.column += 1
-        return env.state.sum().item(), env.array.tolist(), env.layer.weight.requires_grad
+        env.layer(torch.ones(2)).sum().backward()
+        return env.state.sum().item(), env.array.tolist(), env.layer.bias.grad.tolist()
 
     with vecrt.AsyncVectorEnv([make]) as envs:
         envs.reset()
         for total in (1, 2):
             envs.restore(envs.snapshot())
-            assert envs.apply(move) == ((2 * total, [0, total, 0], True),)
+            assert envs.apply(move) == ((2 * total, [0, total, 0], [total] * 2),)
+        envs.apply(lambda env: setattr(env, "loss", env.layer.bias.sum()))
+        with pytest.raises(TypeError, match="Counter.loss: it is part of an autograd graph"):
+            envs.snapshot()
 
 
 @pytest.mark.parametrize("name", ["masked", "mapped", "pixels"])

@@ -44,8 +44,12 @@ def test_copying_memory_gives_what_the_public_functions_give(monkeypatch, seeds)
     expected = run()
     with without_core():
         assert_same(run(), expected)
+    caller = os.getpid()
     for generator in randomness.loaded_generators():
-        monkeypatch.setattr(generator, "find_memory", list)
+        find = generator.find_memory
+        monkeypatch.setattr(
+            generator, "find_memory", lambda find=find: find() if os.getpid() == caller else []
+        )
     assert_same(run(), expected)
 
 

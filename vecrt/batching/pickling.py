@@ -46,6 +46,8 @@ _constants: dict[
     int, tuple[script.Route, Any]
 ] = {}  # The script's at the last build, by id, with their digests.
 
+_arrived: dict[Any, Any] = {}  # Copies of constants, by their sender, their id there and their digest.
+
 
 def _this_process() -> tuple[str, int]:
     return _LINEAGE, os.getpid()
@@ -117,8 +119,39 @@ class Pickler(cloudpickle.Pickler):
         return None
 
 
+class _Call:
+    """Unpickling it calls the function."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _note_arrivals(value: Any, constants: list[tuple[Any, Any]]) -> Any:
+    for key, constant in constants:
+        _arrived.setdefault(key, constant)
+    return value
+
+
 class UpdatingPickler(Pickler):
-    """A class that the other side has is brought up to date."""
+    """A class that the other side has is brought up to date. The script's constants are noted there."""
+
+    def dump(self, obj: Any) -> None:
+        self._met: list[tuple[Any, Any]] = []
+        super().dump(
+            _Call(_note_arrivals, obj, self._met)
+        )  # The list is full by the time that it is pickled.
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (
+            id(obj) in _constants
+            and script.find(_constants[id(obj)][0]) is obj
+            and type(obj) is not FunctionType
+        ):
+            self._met.append(((_this_process(), id(obj), readings.digest(obj)), obj))
+        return super().reducer_override(obj)
 
     def describe(self, kind: type) -> Any:
         return _describe(kind)
@@ -150,14 +183,15 @@ def _constant(
     if id(own) == identity and sender == _this_process():
         return own
     if id(own) != identity or _constants.get(identity) != (route, digest):
-        return loads(copy)
+        key = sender, identity, digest
+        return _arrived[key] if key in _arrived else loads(copy)
     if described:
         _update(own, *loads(described))
     return own
 
 
 def note_constants() -> None:
-    """When a vector env is built whose envs are in this process, or in forks of it."""
+    """When a vector env is built."""
     _constants.clear()
     for route, value in script.constants():
         _constants.setdefault(id(value), (route, readings.digest(value)))

@@ -25,7 +25,7 @@ def classes() -> list[type]:
 
 
 def constants() -> Iterator[tuple[Route, Any]]:
-    """The objects that are told apart by identity, as `WALL = Tile()` is, and functions that assign globals."""
+    """Objects that are told apart by identity, as `WALL = Tile()` is, and functions that assign globals."""
     for name, value in list(_globals().items()):
         if isinstance(value, FunctionType) and value.__globals__ is _globals():
             if any(each.opname == "STORE_GLOBAL" for each in dis.get_instructions(value)):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from vecrt.batching import pickling
 from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import Order
 from vecrt.supervisor.options import Options
@@ -70,6 +71,7 @@ class Share(NamedTuple):
 
 
 def shares_of(factories: Sequence[Factory], spans: Sequence[range], options: Options) -> list[Share]:
+    pickling.note_constants()
     init, streams = options.worker_init, Streams.capture()
     return [
         Share(

@@ -53,7 +53,6 @@ class Starter:
             elif self._may_retry:
                 with contextlib.suppress(TypeError):
                     post.factories.freeze(specs, for_child=False)
-        pickling.note_constants()
         if posts and self._method == "fork":
             distinct = {id(each): each for post in posts for each in post.factories.callables}
             pickling.prepare_fork(distinct.values())

@@ -74,7 +74,8 @@ class Snapshots:
         states = [_state_of(layer, has_hooks=place in hooked) for place, layer in enumerate(chain)]
         fields = {name: getattr(record, name) for name in _RECORDED}
         fields["infos"] = records.renumbered(record.infos, -record.row)
-        parts = by_hooks, self._save(record, chain, states), self._surroundings.save(), rows, fields
+        classes = [(type(layer).__module__, type(layer).__qualname__) for layer in chain]
+        parts = classes, by_hooks, self._save(record, chain, states), self._surroundings.save(), rows, fields
         return Snapshot(signature(record.kind), _FORMAT + pickling.dumps_reply(parts), None if hooked else {})
 
     def _save(self, record: Record, chain: list[Any], value: Any, hooked: Any = None) -> bytes:
@@ -97,7 +98,8 @@ class Snapshots:
         """Returns the env's last results at the time of the snapshot."""
         chain = layers(record.kind.env)
         if data.startswith(_FORMAT):
-            by_hooks, states, surroundings, rows, fields = pickle.loads(memoryview(data)[1:])
+            classes, by_hooks, states, surroundings, rows, fields = pickle.loads(memoryview(data)[1:])
+            _put_classes(chain, classes)
             self._put_states(chain, self._factories[record.index], by_hooks, states)
             self._surroundings.restore(surroundings)
         else:
@@ -126,6 +128,18 @@ class Snapshots:
                 if variables.get(name) is None and saving.is_handle(x)
             }
             contents.put(layer, (variables | handles, slots))
+
+
+def _put_classes(chain: list[Any], names: list[tuple[str, str]]) -> None:
+    """An env may have changed its own class, as a state machine does."""
+    for layer, (module, name) in zip(chain, names):
+        if type(layer).__name__ != name.rpartition(".")[2]:
+            bases = [base for base in type(layer).__mro__ if base.__qualname__ == name]
+            if not (found := loading.find_by_name(module, name) or next(iter(bases), None)):
+                raise ValueError(
+                    f"this is a state of {name}, but the env has become a {type(layer).__name__}"
+                )
+            layer.__class__ = found
 
 
 def _state_of(layer: Any, has_hooks: bool) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -116,3 +116,7 @@ def make_generator(bit_generator: type) -> np.random.Generator:
 
 def make_cell() -> CellType:
     return CellType()
+
+
+def use_as_variables(value: Any, variables: dict[str, Any]) -> None:
+    object.__setattr__(value, "__dict__", variables)

@@ -8,14 +8,13 @@ import importlib
 import io
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from vecrt.batching import pickling
-from vecrt.worker.randomness import PYTHON
 from vecrt.worker.snapshots import atari, contents, outside, paths, physics, surfaces
 
 CONTEXT = object()  # In a pickle it stands for the `Loader`, and the places of the layers stand for those.
@@ -152,10 +151,11 @@ def make_proxy(mapping: Any) -> Any:
     return MappingProxyType(mapping)
 
 
-def global_generator(library: str) -> Any:
-    if library == "torch":
-        return importlib.import_module("torch").default_generator
-    return PYTHON.instance if library == "random" else np.random.mtrand._rand
+def iterate(source: dict[Any, Any], view: str, left: int) -> Iterator[Any]:
+    iterator = iter(getattr(dict, view)(source))
+    for _ in range(len(source) - left):
+        next(iterator)
+    return iterator
 
 
 def held_by_hooks(loader: Loader, place: bytes, pickled: bytes | None) -> Any:

@@ -93,3 +93,12 @@ def make_storage(data: bytes) -> np.ndarray:
 
 def make_tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
     return storage.base.new_empty(0, dtype=dtype).set_(storage.base.untyped_storage(), offset, shape, strides)
+
+
+def make_leaf(data: Any, kind: type, requires_grad: bool) -> Any:
+    return kind(data, requires_grad) if kind.__name__ == "Parameter" else data.requires_grad_(requires_grad)
+
+
+def fill_leaf(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    tensor.grad, variables = state
+    vars(tensor).update(variables)

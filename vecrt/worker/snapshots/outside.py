@@ -6,6 +6,7 @@ which starts at the class of one of the env's layers, or at its factory.
 
 import ctypes
 import functools
+import gc
 import mmap
 import sys
 import sysconfig
@@ -29,12 +30,12 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CONTAINERS = (dict, list, tuple, deque)
 _LOOKS_THROUGH = (*_CONTAINERS, np.ndarray, memoryview, functools.partial, MethodType, CellType)
 _PLAIN = (SimpleNamespace, Space)
+_CACHED_FUNCTION: Any = type(functools.cache(print))
 _METHOD_PARTS = {
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
     property: ("fget", "fset"),
     functools.cached_property: ("func",),
-    type(functools.cache(print)): ("__wrapped__",),
 }
 
 
@@ -125,6 +126,8 @@ class Outside:
             yield from self._parts_of_class(value)
         elif isinstance(value, FunctionType):
             yield from self._parts_of_function(value)
+        elif type(value) is _CACHED_FUNCTION:
+            yield from _parts_of_cache(value)
         elif type(value) in _METHOD_PARTS:
             yield from (((("attribute", name),), getattr(value, name)) for name in _METHOD_PARTS[type(value)])
         elif isinstance(value, _LOOKS_THROUGH) or is_between_processes(value):
@@ -175,6 +178,21 @@ class Outside:
                     step: Step = ("variable", name)
                     yield (*path, step), vars(module)[name]
                     yield from self._parts_of_module(vars(module)[name], (*path, step), names)
+
+
+def _parts_of_cache(function: Any) -> Iterator[tuple[Path, Any]]:
+    """Its results for plain arguments, which another worker gets by the same call."""
+    yield (("attribute", "__wrapped__"),), function.__wrapped__
+    tables = [
+        each for each in gc.get_referents(function) if type(each) is dict and each is not vars(function)
+    ]
+    keys = list(tables[-1]) if tables else []  # The results that are dicts come before the cache itself.
+    if len(keys) != function.cache_info().currsize or len(keys) > _MOST_ITEMS:
+        return
+    for key in keys:
+        arguments = key if type(key) is tuple else (key,)
+        if all(isinstance(each, paths.ATOMS) for each in arguments):
+            yield (("call", arguments),), function(*arguments)
 
 
 def _is_in_capitals(path: Path) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 # How to go, and where: an "attribute" or a "variable" by name, a dict's "key", a list's "item" by its
-# position, or the "nth key" or "nth value" of a dict.
+# position, the "nth key" or "nth value" of a dict, or the result of a "call" of a cached function.
 Step = tuple[str, Any]
 Path = tuple[Step, ...]
 
@@ -91,6 +91,8 @@ def follow(value: Any, path: Path) -> Any:
                 value = value[where]
             elif how == "item":
                 value = (value.flat if isinstance(value, np.ndarray) else value)[where]
+            elif how == "call" and hasattr(value, "cache_info"):
+                value = value(*where)
             elif how in ("nth key", "nth value"):
                 value = list(value if how == "nth key" else value.values())[where]
             elif how != "length" or len(value) != where:
@@ -102,7 +104,14 @@ def follow(value: Any, path: Path) -> Any:
 
 def spell(path: Path) -> str:
     """As the user would write it: `.bodies[2].shape`."""
-    forms = {"attribute": ".{}", "variable": ".{}", "key": "[{!r}]", "item": "[{}]", "length": ""}
+    forms = {
+        "attribute": ".{}",
+        "variable": ".{}",
+        "key": "[{!r}]",
+        "item": "[{}]",
+        "length": "",
+        "call": "{}",
+    }
     return "".join(forms.get(how, "[<entry {}>]").format(where) for how, where in path)
 
 

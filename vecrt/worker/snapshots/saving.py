@@ -3,26 +3,36 @@
 import enum
 import gc
 import io
+import pickle
 import pkgutil
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Sequence
-from types import CellType, FunctionType, MappingProxyType
+from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from vecrt.batching import pickling, readings
-from vecrt.worker.randomness import PYTHON
 from vecrt.worker.snapshots import atari, contents, loading, outside, paths, physics, surfaces
 from vecrt.worker.snapshots.loading import CONTEXT
 from vecrt.worker.snapshots.outside import Address, Outside
 from vecrt.worker.snapshots.views import Recipe, Refusal, Views
 
 _DICT_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
+_DICT_ITERATORS = {type(iter(getattr({}, name)())): name for name in ("keys", "values", "items")}
 _RENDERERS = ("MujocoRenderer", "Renderer", "OffScreenViewer", "WindowViewer")
 # Their pickles leave out a part of the simulation.
 _INEXACT_PACKAGES = ("pybullet", "pybullet_utils", "pymunk")
+
+
+def _count_references(value: Any) -> int:
+    variables = paths.variables(value)
+    return sys.getrefcount(variables)
+
+
+_UNSHARED_COUNT = _count_references(Refusal(None, ""))  # Of a `__dict__` that only its object holds.
 
 
 class Saver(pickling.Pickler):
@@ -52,10 +62,14 @@ class Saver(pickling.Pickler):
         )
         self._stand_ins: dict[int, Any] = {id(layer): place for place, layer in enumerate(layers)}
         self._stand_ins[id(CONTEXT)] = loading.CONTEXT_ID
-        self._stand_ins[id(PYTHON.instance)] = Recipe(loading.global_generator, ("random",))
-        self._stand_ins[id(np.random.mtrand._rand)] = Recipe(loading.global_generator, ("numpy",))
+        for layer in layers:
+            self._stand_ins[id(vars(layer))] = Recipe(vars, (layer,))
+        for module in ("math", "numpy"):  # A list finds NaN only by identity.
+            self._stand_ins[id(sys.modules[module].nan)] = Recipe(pkgutil.resolve_name, (f"{module}:nan",))
         if torch := sys.modules.get("torch"):
-            self._stand_ins[id(torch.default_generator)] = Recipe(loading.global_generator, ("torch",))
+            self._stand_ins[id(torch.default_generator)] = Recipe(
+                pkgutil.resolve_name, ("torch:default_generator",)
+            )
         self._outside_ids = [each.found for each in outsides]
         self._views = Views(self.search, self._address_of, is_in_place)
         self._namespaces: dict[int, dict[str, Any]] = {}
@@ -124,11 +138,15 @@ class Saver(pickling.Pickler):
         kind = type(value)
         if kind is Recipe or kind is physics.Member:
             return NotImplemented
+        if kind in weakref.ProxyTypes:
+            return weakref.proxy, (value.__repr__.__self__,)
         if isinstance(value, type | FunctionType):
             return self._reduce_code(value)
         self.last = value
         if isinstance(value, np.ndarray):
             return self._views.reduce_array(value)
+        if isinstance(value, np.void) and isinstance(value.base, np.ndarray):
+            return self._views.reduce_record(value)
         if self._is_resident(value):
             return self._reduce_resident(value)
         package = paths.package_of(kind)
@@ -138,14 +156,35 @@ class Saver(pickling.Pickler):
             raise Refusal(value, f"a copy of {package}'s {kind.__name__} does not go on as the original does")
         if package == "mujoco" and (member := physics.find_member(value, self._views.simulations())):
             return member.__reduce__()
-        if package == "torch" and kind.__name__ == "Tensor":
+        if package == "torch" and kind.__name__ in ("Tensor", "Parameter"):
             return self._views.reduce_tensor(value)
         if package == "pygame" and surfaces.is_surface(value):
             return surfaces.reduce(value)
         if any(base.__name__ == "EzPickle" for base in kind.__mro__):
             # Its own pickle would be a new env.
             return contents.make_instance, (kind,), contents.take(value), None, None, contents.put
-        return NotImplemented
+        return self._reduce_instance(value)
+
+    def _reduce_instance(self, value: Any) -> Any:
+        """Pickle copies an object's `__dict__`, which something else may hold, or leaves it out."""
+        variables = paths.variables(value)
+        if not variables:
+            return super().reducer_override(value)
+        is_aliased = variables is value or sys.getrefcount(variables) > _UNSHARED_COUNT
+        is_left_out = isinstance(value, Counter) and type(value).__reduce__ is Counter.__reduce__
+        if (
+            not (is_aliased or is_left_out)
+            or hasattr(type(value), "__setstate__")
+            or paths.slot_names(type(value))
+        ):
+            return super().reducer_override(value)
+        reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if isinstance(reduced, str) or isinstance(value, enum.Enum | ModuleType):
+            return super().reducer_override(value)
+        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        if not is_left_out and (not isinstance(state, dict) or state.keys() != variables.keys()):
+            return reduced
+        return make, arguments, variables, items, pairs, contents.use_as_variables
 
     def _reduce_built_in(self, value: Any) -> Any:
         kind = type(value)
@@ -153,6 +192,9 @@ class Saver(pickling.Pickler):
             return contents.make_cell, (), contents.take(value), None, None, contents.put
         if kind in _DICT_VIEWS:
             return physics.call_member, (gc.get_referents(value)[0], _DICT_VIEWS[kind])
+        if kind in _DICT_ITERATORS and (left := value.__length_hint__()):
+            source = next(each for each in gc.get_referents(value) if isinstance(each, dict))
+            return loading.iterate, (source, _DICT_ITERATORS[kind], left)
         if kind is MappingProxyType:
             return loading.make_proxy, (gc.get_referents(value)[0],)
         if kind is weakref.ref and value() is not None and value.__callback__ is None:

@@ -1,6 +1,7 @@
 """Deciding for each array and tensor whether it is copied, is a view of something else, or is refused."""
 
 import array
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from vecrt.batching import arrays
 from vecrt.system.pages import Pages
-from vecrt.worker.snapshots import memory, outside, paths, physics
+from vecrt.worker.snapshots import contents, memory, outside, paths, physics
 
 
 class Refusal(TypeError):
@@ -60,9 +61,34 @@ class Views:
             return view
         if not (value.flags.writeable or root.flags.writeable):
             return self._copy(value, is_aliased=False)
+        if type(value) is not np.ndarray and type(value).__reduce__ is np.ndarray.__reduce__:
+            # NumPy's pickle of a subclass leaves out its attributes.
+            plain = value.view(np.ndarray) if value is not root else self._whole(value)
+            return (
+                np.ndarray.view,
+                (plain, type(value)),
+                dict(paths.variables(value)),
+                None,
+                None,
+                contents.use_as_variables,
+            )
         if type(value) is np.ndarray and value is not root and memory.is_dense(root):
             return memory.reduce_view(value, root, memory.address(root))
         return self._copy(value, is_aliased=True)
+
+    def _whole(self, value: np.ndarray) -> Recipe:
+        return Recipe(*self._copy(value.view(np.ndarray), is_aliased=True))
+
+    def reduce_record(self, record: Any) -> Any:
+        """One element of a structured array is a view of it."""
+        root = memory.root_and_owner(record.base)[0]
+        if not memory.is_dense(root):
+            raise Refusal(record, "it is a view of an array that is itself a view of foreign memory")
+        offset = memory.address(np.frombuffer(record, np.uint8)) - memory.address(root)
+        return operator.getitem, (
+            Recipe(memory.make_view, (root, offset, record.dtype, (1,), None, record.base.flags.writeable)),
+            0,
+        )
 
     def _copy(self, value: np.ndarray, is_aliased: bool) -> Any:
         if is_aliased:
@@ -110,7 +136,21 @@ class Views:
         return None
 
     def reduce_tensor(self, tensor: Any) -> Any:
-        is_plain = not (tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or vars(tensor))
+        if tensor.grad_fn is not None:
+            raise Refusal(tensor, "it is part of an autograd graph, so keep its `detach()` instead")
+        if tensor._backward_hooks:
+            raise Refusal(tensor, "it has hooks")
+        if tensor.requires_grad or type(tensor).__name__ == "Parameter":
+            kind = type(tensor), tensor.requires_grad
+            return (
+                memory.make_leaf,
+                (tensor.detach(), *kind),
+                (tensor.grad, dict(vars(tensor))),
+                None,
+                None,
+                memory.fill_leaf,
+            )
+        is_plain = not (tensor.is_quantized or tensor.is_conj() or vars(tensor))
         if str(tensor.layout) != "torch.strided" or not tensor.numel():
             return NotImplemented
         if outside.is_between_processes(tensor):
