@@ -17,7 +17,7 @@ from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.process import WorkerProcess, wait_for_closing
 from vecrt.supervisor.starting import Starter
-from vecrt.system import native
+from vecrt.system import native, offspring
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family
 from vecrt.system.signals import Signals
@@ -186,7 +186,7 @@ class LocalBackend:
             replies = self._replies(replies)
         if monotonic() > self._next_check:
             replies |= self._find_losses()
-        if self._family.flag[0]:
+        if self._family.flag[0] == offspring.UNWATCHED:
             self._keep_watch()
         return replies
 
@@ -197,7 +197,7 @@ class LocalBackend:
             replies = self.wait(True, timeout)
             return None if replies == self._silence else replies
         words = self._signals.collect(True, timeout)
-        if self._family.flag[0]:
+        if self._family.flag[0] == offspring.UNWATCHED:
             self._keep_watch()
         return None if words == self._silence else self._replies(words)
 

@@ -17,11 +17,13 @@ from vecrt.system import native, tags
 
 _FAMILY_SIZE = 1 << 24  # Of tags. Each env has two: its own, and that of a worker which starts with it.
 
+NO_CHILDREN, UNWATCHED, WATCHED = range(3)
+
 
 class Family:
     """The workers of one vector env, and all that they start. The caller and each worker have a copy.
 
-    `file` is shared memory with one flag: some worker has started a process. Until then nobody searches.
+    `file` is shared memory with one cell, `flag`. While it is NO_CHILDREN nobody searches for processes.
     """
 
     def __init__(self, first_tag: int | None = None, file: Any = None) -> None:
@@ -43,7 +45,7 @@ class Family:
             self._tag = tag
 
     def note_children(self) -> None:
-        self.flag[0] = 1
+        self.flag[0] = self.flag[0] or UNWATCHED
 
     def look_for_children(self) -> None:
         """In a worker. Python does not tell of those that native code starts."""
@@ -94,11 +96,12 @@ class Family:
         return f"{name} (pid {pid}) of {'' if is_env else 'the worker of '}env {env}"
 
     def keep_watch(self) -> None:
-        """In the caller: if need be, start a small process that ends the family if the caller is killed.
+        """In the caller: start a small process that ends the family if the caller is killed.
 
         On Windows each worker's job does that.
         """
-        if self._sweeper or not self.flag[0] or sys.platform == "win32":
+        self.flag[0] = WATCHED
+        if self._sweeper or sys.platform == "win32":
             return
         tree = native.Tree()
         options = ["-I", "-S"] if tags.IS_LIMIT else ["-P"]

@@ -73,7 +73,6 @@ class Surroundings:
         self._without_memory: list[GlobalGenerator] = []
         self._keys: list[tuple[int, ...]] = [()] * (len(span) + 1)  # Of each owner's streams.
         self._settings: list[_Settings] = []
-        self._spawners: set[int] = set()
         self._thread = threading.get_ident()
         self._has_seen_torch = randomness.has_torch()
         self._homes: list[str | None] = [None] * len(span)
@@ -127,7 +126,7 @@ class Surroundings:
         if self.switch is None or not self.switch.to(owner):
             self._exchange(owner)
             if self._family:
-                self._tag(owner, is_exact=owner in self._spawners)
+                self._tag(owner, is_exact=False)
 
     def note_step(self, seconds: float) -> None:
         """After a step that the core has not timed."""
@@ -154,7 +153,7 @@ class Surroundings:
             randomness.note_seeding(PYTHON)
         if old != _NOBODY:
             self._settings[old] = present
-            self._is_unusual[old] = present != self._usual or old in self._spawners
+            self._is_unusual[old] = present != self._usual
             for live, copies in self._memories:
                 copies[old] = live
         self._cells[:] = _NOBODY, 1
@@ -219,8 +218,6 @@ class Surroundings:
         elif event in _SPAWNS and self._family:
             self._family.note_children()
             is_owners = threading.get_ident() == self._thread and owner not in (self.host, _NOBODY)
-            if is_owners:
-                self._spawners.add(owner)
             self._tag(owner, is_exact=is_owners)
 
     def save(self) -> dict[str, Any]:
@@ -243,7 +240,6 @@ class Surroundings:
     def end_processes_of(self, index: int, grace: float) -> None:
         """After the env was closed."""
         self.enter(self.host)
-        self._spawners.discard(index)
         if self._family:
             self._family.end_those_of_env(self._span[index], grace)
 
