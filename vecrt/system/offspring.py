@@ -91,7 +91,7 @@ class Family:
     def _describe(self, pid: int, tag: int) -> str:
         env, is_env = divmod(tag - self._first_tag, 2)
         name = "a process"
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             name = psutil.Process(pid).name()
         return f"{name} (pid {pid}) of {'' if is_env else 'the worker of '}env {env}"
 
