@@ -19,11 +19,13 @@ Scenario = tuple[int | None, dict[str, Any] | None]
 class Episode:
     """The result of one scenario of `run_episodes`.
 
-    With agents as rows, `total_reward`, `info`, `last` and what is recorded have one entry for each agent.
+    With agents as rows, `total_reward`, `info`, `last`, `played` and what is recorded have one entry for each
+    agent.
 
     Attributes:
         info: That of the last step.
         last: The last value that each key of the infos had, from the reset on.
+        played: Whether an action was used. It is false for an agent that never took part.
         observations: With `record`, a batch of `length` + 1, from the reset's to the final one.
         actions: With `record`, a batch of `length`. If a step failed, its action follows those.
         rewards: With `record`, an array of `length`.
@@ -43,6 +45,7 @@ class Episode:
     rewards: Any = field(default=None, repr=False)
     valid: Any = field(default=None, repr=False)
     error: BaseException | None = None
+    played: Any = True
 
 
 class RowLog:
@@ -51,6 +54,7 @@ class RowLog:
     def __init__(self, layout: Layout, action_layout: Layout, records: bool) -> None:
         self.info: dict[Any, Any] = {}
         self.last: dict[Any, Any] = {}
+        self.played = False
         self._layout = layout
         self._action_layout = action_layout
         self._records = records
@@ -62,6 +66,7 @@ class RowLog:
     def add_result(self, batch: Batch, position: int, is_step: bool) -> None:
         self.info = info_of_row(batch.infos, position) if batch.infos else {}
         self.last.update(self.info)
+        self.played = self.played or (is_step and not batch.events[position] & events.VOID)
         if self._records:
             self._observations.append(
                 copy.deepcopy(take(self._layout, batch.observations, np.array([position])))

@@ -148,7 +148,9 @@ class EpisodesJob:
         return game
 
     def _report(self, game: _Game) -> None:
-        by_row = [{"info": log.info, "last": log.last, **log.recorded()} for log in game.logs]
+        by_row = [
+            {"info": log.info, "last": log.last, "played": log.played, **log.recorded()} for log in game.logs
+        ]
         if self._width == 1:
             fields, total = by_row[0], game.returns[0]
         else:
