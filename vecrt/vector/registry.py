@@ -86,17 +86,23 @@ def factory_for(
 
     An unknown name fails before any worker starts.
     """
-    if isinstance(id, str):
-        try:
-            _find_spec(id)
-        except gymnasium.error.Error:
-            found = None
-            with contextlib.suppress(AttributeError, ValueError):
-                found = pkgutil.resolve_name(id) if ":" in id else None
-            if not callable(found):
-                raise
-            id = found
-    return functools.partial(_make, id, tuple(wrappers), env_kwargs)
+    return functools.partial(
+        _make, find_factory(id) if isinstance(id, str) else id, tuple(wrappers), env_kwargs
+    )
+
+
+def find_factory(name: str) -> str | Factory:
+    """Return a registered id as it is, and for `module:function` the function."""
+    try:
+        _find_spec(name)
+    except gymnasium.error.Error:
+        found = None
+        with contextlib.suppress(AttributeError, ValueError):
+            found = pkgutil.resolve_name(name) if ":" in name else None
+        if not callable(found):
+            raise
+        return found
+    return name
 
 
 def _make(id: str | EnvSpec | Factory, wrappers: Sequence[Wrapper], env_kwargs: dict[str, Any]) -> Any:
