@@ -19,9 +19,8 @@ from vecrt.cli.timing import Stepper
 from vecrt.cluster import RayVectorEnv, local_cluster
 from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
-from vecrt.cluster.training import RolloutTrainer
 from vecrt.learning.runs.metrics import Metrics
-from vecrt.learning.runs.trainers import Job, LocalTrainer
+from vecrt.learning.runs.trainers import Job, LaggingTrainer, LocalTrainer
 
 _ONE_EACH = 16  # Each actor is a process, so 256 would measure the lack of memory and cores.
 _STEPS = 60_000
@@ -93,7 +92,7 @@ def rollouts() -> None:
         algorithm=learning.PPOParameters(rollout_steps=64, epochs=1),
         network_wrappers={"main": learning.NetworkParameters(batch_size=256 * 64)},
     )
-    job = Job(cartpole, Trivial, parameters, 256, {}, 0)
+    job = Job(factory=cartpole, architecture=Trivial, parameters=parameters, num_envs=256)
 
     def local() -> Calls:
         trainer = LocalTrainer(job)
@@ -101,7 +100,7 @@ def rollouts() -> None:
 
     def on_ray() -> Calls:
         # With no lag, no rollout is collected outside the timed span, or during the other runner's.
-        trainer = RolloutTrainer(job, Crew(job, Needs(2), 0), max_lag=0)
+        trainer = LaggingTrainer(job, Crew(job, Needs(2), 0), max_lag=0)
         return Calls(trainer.update, 256 * 64, trainer.close)
 
     with local_cluster(2):

@@ -43,7 +43,7 @@ TASKS = {
     "spread": Task({"env": "mpe2.simple_spread_v4:parallel_env", **SHORT}, 300_000, -22),
     "sac-pendulum": Task({"env": "Pendulum-v1", "algo": "sac"}, 20_000, -200),
     "sac-cheetah": Task({"env": "HalfCheetah-v5", "algo": "sac"}, 100_000, 3000, episodes=16, seeds=1),
-    "hopper": Task({"env": "Hopper-v5"}, 1_000_000, 2000, of_mean=True, episodes=32),
+    "hopper": Task({"env": "Hopper-v5"}, 1_000_000, 2000, episodes=32),
 }
 LARGER = (20, 30)
 

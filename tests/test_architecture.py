@@ -125,7 +125,9 @@ def test_each_row_has_its_own_deviation():
     means, zeros = network.predict(inputs)["means"], np.zeros(2, np.float32)
     log_probs = np.float32(-inputs.sum(1) - np.log(2 * np.pi))
     extras = network.accumulate_gradients(inputs, PPOTargets(means, log_probs, zeros, zeros)).extras
-    assert extras == pytest.approx({"kl": 0, "entropy": np.log(2 * np.pi * np.e) - 0.5}, abs=1e-6)
+    assert extras == pytest.approx(
+        {"kl": 0, "clip_fraction": 0, "entropy": np.log(2 * np.pi * np.e) - 0.5}, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize(

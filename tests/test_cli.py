@@ -123,4 +123,4 @@ def test_a_missing_extra_says_what_to_install(tmp_path):
             except ImportError as error:
                 print(str(error).split()[-1])
     """
-    assert run_script(tmp_path, source).split() == ["'.[ray]'", "'.[torch]'"]
+    assert run_script(tmp_path, source).split() == ["'.[ray]'", "'.[learn-torch]'"]

@@ -20,8 +20,8 @@ from vecrt import learning
 from vecrt.cluster import local_cluster, train
 from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
-from vecrt.cluster.training import GradientTrainer, RolloutTrainer
-from vecrt.learning.runs.trainers import Job, LocalTrainer
+from vecrt.cluster.training import GradientTrainer
+from vecrt.learning.runs.trainers import Job, LaggingTrainer, LocalTrainer
 from vecrt.vector.registry import factory_for
 
 
@@ -36,7 +36,12 @@ def job(**algorithm):
     parameters = learning.AgentParameters(
         algorithm=learning.PPOParameters(rollout_steps=16, **algorithm), network_wrappers={"main": network}
     )
-    return Job(factory_for("CartPole-v1", (), {}), learning.TorchArchitecture, parameters, 4, {}, 0)
+    return Job(
+        factory=factory_for("CartPole-v1", (), {}),
+        architecture=learning.TorchArchitecture,
+        parameters=parameters,
+        num_envs=4,
+    )
 
 
 def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
@@ -56,7 +61,7 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
             local.agent.set_policy(before)
             parts.append(local.collect()[0])
     single, whole = local.agent, []
-    single.network.train_on_batch = lambda *batch: (
+    single.network.train_on_stored = lambda *batch: (
         whole.append(single.network.accumulate_gradients(*batch)) or whole[-1]
     )
     expected = single.learn(parts)
@@ -86,10 +91,11 @@ def test_buffers_reach_the_global_copy_in_the_gradient_mode():
 @pytest.mark.parametrize(("max_lag", "ages"), [(0, [0] * 5), (2, [0, 1, 2, 2, 2])])
 def test_a_rollouts_weights_are_at_most_max_lag_updates_old(max_lag, ages):
     shared, versions, found = job(epochs=1, normalize_observations=False), [], []
-    with contextlib.closing(RolloutTrainer(shared, Crew(shared, Needs(1), 0), max_lag)) as trainer:
+    with contextlib.closing(LaggingTrainer(shared, Crew(shared, Needs(1), 0), max_lag)) as trainer:
         for _ in ages:
             versions.insert(0, copy.deepcopy(trainer.agent.network.model))
-            observations, targets, *_ = trainer.update().experiences[0].samples
+            samples = trainer.update().collected[0].experience.samples
+            observations, targets = samples.observations[samples.rows], samples.targets
             values = [model(torch.tensor(observations))["values"].detach().numpy() for model in versions]
             found += np.flatnonzero(
                 [np.allclose(x, targets.returns - targets.advantages, atol=1e-5) for x in values]
@@ -149,7 +155,7 @@ def test_a_step_timeout_in_an_actor_is_survived(tmp_path, caplog):
 
 @slow
 def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monkeypatch, caplog):
-    update, actors = RolloutTrainer.update, []
+    update, actors = LaggingTrainer.update, []
 
     def update_and_kill(self):
         if actors.count(2) == 2 and len(cluster.nodes) == 2:
@@ -158,9 +164,30 @@ def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monke
         actors.append(len(result.experiences))
         return result
 
-    monkeypatch.setattr(RolloutTrainer, "update", update_and_kill)
+    monkeypatch.setattr(LaggingTrainer, "update", update_and_kill)
     train(lambda: gymnasium.make("CartPole-v1"), tmp_path, steps=10_000)
     assert actors[-1] == 1 and "was lost" in caplog.text and ray.is_initialized()
     with open(tmp_path / "metrics.csv") as file:
         assert int(list(csv.DictReader(file))[-1]["steps"]) >= 10_000
     assert learning.evaluate(tmp_path, 16, env="CartPole-v1", num_workers=0)["mean_return"] > 150
+
+
+@slow
+def test_a_callback_reaches_the_envs_on_actors_and_wrappers_keep_their_moments(tmp_path):
+    seen = []
+
+    def callback(run):
+        run.envs.set_attr("gravity", [1.0, 2.0, 3.0, 4.0])
+        seen.append(run.envs.get_attr("gravity"))
+
+    settings = {"steps": 200, "num_envs": 4, "hyperparameters": {"rollout_steps": 16, "epochs": 1}}
+    train(
+        "CartPole-v1",
+        tmp_path,
+        num_actors=2,
+        wrappers=["NormalizeObservation"],
+        callbacks=[callback],
+        **settings,
+    )
+    assert seen[-1] == (1.0, 2.0, 3.0, 4.0)
+    assert learning.load_env(tmp_path).get_wrapper_attr("obs_rms").count > 16

@@ -9,6 +9,7 @@ from benchmarks.returns import TASKS
 from tests.checks import slow
 from tests.envs import MIXED
 from vecrt import learning
+from vecrt.learning.runs.folder import RunFolder
 
 INLINE = {"vector_kwargs": {"num_workers": 0}}
 
@@ -40,8 +41,12 @@ def test_a_task_is_learned(tmp_path, name, steps, episodes, least, hyperparamete
 
 @slow
 def test_hopper_hops(tmp_path):
-    """Standing still gets 165, and a lunge 300. One run in five stalls near 430; rounding decides which."""
-    assert any(score(tmp_path / str(seed), "hopper", 100_000, 16, seed) > 500 for seed in range(3))
+    """Standing still gets 165, and a lunge 300.
+
+    At too high a rate the entropy falls below 1, and it stalls.
+    """
+    assert score(tmp_path, "hopper", 100_000, 16) > 500
+    assert RunFolder(tmp_path).read_checkpoint()["metrics"]["train/entropy"][-1] > 2.5
 
 
 def test_dqn_learns(tmp_path):

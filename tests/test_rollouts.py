@@ -10,7 +10,6 @@ import vecrt
 from tests.agents import Visitors
 from tests.checks import run_script
 from tests.envs import GRAPH, MIXED, Counter, Sampler, Scripted, counters, fault
-from vecrt.batching.layout import Layout
 from vecrt.batching.masks import read_masks
 from vecrt.learning import (
     PPO,
@@ -24,7 +23,6 @@ from vecrt.learning import (
 from vecrt.learning.agents import targets
 from vecrt.learning.agents.actions import Actions
 from vecrt.learning.agents.normalization import Moments
-from vecrt.learning.agents.replay import Replay, Transitions
 
 modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 
@@ -75,18 +73,6 @@ def test_graphs_are_stored_packed(mode):
     )
     assert isinstance(rollout.observations, vecrt.GraphBatch)
     assert len(rollout.observations) == rollout.next_rows.max() + 1
-
-
-def test_replay_sums_rewards_up_to_the_end_of_an_episode():
-    envs = SyncVectorEnv(counters(1, length=3), autoreset_mode=AutoresetMode.SAME_STEP)
-    collector, replay = Collector(envs), Replay(Layout(envs.single_observation_space), 48)
-    for _ in range(40):
-        replay.add(Transitions.of(collector.collect(idle, 3), gamma=0.5, return_steps=2))
-    drawn = replay.sample(200, np.random.default_rng(0))
-    steps = drawn.observations[:, 2]
-    found = set(zip(steps[drawn.rows], steps[drawn.next_rows], drawn.rewards, drawn.discounts))
-    assert found == {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0), (2, 3, 1, 0)}
-    assert len(replay) == 48 and drawn.observations[drawn.rows, 1].min() == 24
 
 
 def test_merged_moments_equal_those_of_all_rows():
@@ -185,7 +171,7 @@ def test_memory_is_cleared_by_episode_ends_and_restarts_and_lasts_across_rollout
             if number == 2:
                 envs.processes[0].kill()
             samples = agent.collect(collector).samples
-            steps = samples.observations[:, 2]
+            steps = samples.observations[samples.rows, 2]
             assert samples.states[:, 0].tolist() == steps[samples.lengths.cumsum() - samples.lengths].tolist()
             # The reward, and the value of the next observation: of the final one too, with its whole past.
             assert samples.targets.returns.tolist() == (1 + steps + 2).tolist()

@@ -54,6 +54,7 @@ def test_the_files_of_a_run(run):
         "normalizer.returns",
         "metrics",
         "windows",
+        "schedule",
     }
 
 
@@ -127,7 +128,8 @@ def test_bad_settings_leave_no_folder(tmp_path, arguments, message):
         ("checkpoint.safetensors", lambda data: data[:-99] + b"????" + data[-95:], "checksum"),
         ("run.json", lambda data: data[:50], "run.json is damaged"),
         ("run.json", lambda data: data.replace(b'"ppo"', b"7"), "run.json is damaged: `algo`"),
-        ("run.json", lambda data: data.replace(b'_version": 2', b'_version": 3'), "upgrade vecrt"),
+        ("run.json", lambda data: data.replace(b'_version": 3', b'_version": 4'), "upgrade vecrt"),
+        ("run.json", lambda data: data + b" " * 2**20, "run.json is too large"),
     ],
 )
 def test_damage_is_named(run, name, damage, message):

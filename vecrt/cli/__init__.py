@@ -6,7 +6,7 @@ import typer
 
 import vecrt
 from vecrt.cli.bench import bench
-from vecrt.cli.learn import evaluate, export, train
+from vecrt.cli.learn import compare, evaluate, export, train
 
 app = typer.Typer(
     help="Step reinforcement-learning environments in parallel, and train on them.",
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (bench, train, evaluate, export):
+for _command in (bench, train, evaluate, compare, export):
     app.command()(_command)
 
 

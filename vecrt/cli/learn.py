@@ -1,4 +1,4 @@
-"""`vecrt train`, `vecrt evaluate` and `vecrt export`."""
+"""`vecrt train`, `vecrt evaluate`, `vecrt export` and `vecrt compare`."""
 
 import contextlib
 import enum
@@ -20,16 +20,11 @@ from vecrt.system.extras import needed
 _RAY = "On Ray"
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint of --eval-every.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Let the file name any function as its env.")]
 Wrappers = Annotated[
     list[str] | None,
     typer.Option(help="module:Class, or 'Class(key=value)' from gymnasium.wrappers. Repeatable."),
 ]
-
-
-class Algorithm(enum.StrEnum):
-    PPO = "ppo"
-    DQN = "dqn"
-    SAC = "sac"
 
 
 class Mode(enum.StrEnum):
@@ -40,9 +35,17 @@ class Mode(enum.StrEnum):
 def train(
     env_id: Annotated[str | None, typer.Argument(metavar="ENV_ID", help=ENV_HELP)] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of settings. Flags win over it.")] = None,
-    algo: Annotated[Algorithm | None, typer.Option(show_default="ppo")] = None,
+    algo: Annotated[
+        str | None, typer.Option(help="ppo, dqn, sac or module:Class.", show_default="ppo")
+    ] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Env steps in all.", show_default="100000")] = None,
     seed: Annotated[int | None, typer.Option(min=0, show_default="0")] = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="0,1,2", help="One run for each, in turn, in OUT/seedN.")
+    ] = None,
+    init_from: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Start from this run's agent.")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder.", show_default="runs/ENV_ID")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run, or start it.")] = False,
     exact_resume: Annotated[
@@ -53,6 +56,24 @@ def train(
         int | None, typer.Option(min=1, help="Steps between evaluations. The best checkpoint is kept.")
     ] = None,
     eval_episodes: Annotated[int | None, typer.Option(min=1, show_default="16")] = None,
+    eval_env_kwarg: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Over --env-kwarg, in evaluations. Repeatable."),
+    ] = None,
+    eval_wrapper: Annotated[
+        list[str] | None, typer.Option(help="In place of --wrapper, in evaluations.")
+    ] = None,
+    eval_in_place: Annotated[
+        bool, typer.Option("--eval-in-place", help="Evaluate on the run's own envs.")
+    ] = False,
+    max_lag: Annotated[
+        int | None,
+        typer.Option(min=0, help="With 1, collect while learning.", show_default="0, and 1 on Ray"),
+    ] = None,
+    save_replay: Annotated[
+        bool | None, typer.Option(help="Keep the replay buffer in the run folder.", show_default="yes")
+    ] = None,
+    trust: Trust = False,
     log_info: Annotated[
         list[str] | None, typer.Option(metavar="KEY", help="An info key for the metrics. Repeatable.")
     ] = None,
@@ -84,12 +105,6 @@ def train(
     mode: Annotated[
         Mode | None, typer.Option(help="What actors return.", show_default="rollouts", rich_help_panel=_RAY)
     ] = None,
-    max_lag: Annotated[
-        int | None,
-        typer.Option(
-            min=0, help="Updates by which a rollout may be old.", show_default="1", rich_help_panel=_RAY
-        ),
-    ] = None,
 ) -> None:
     """Train PPO, DQN or SAC into a run folder. Ctrl-C saves."""
     arguments: dict[str, Any] = {}
@@ -100,21 +115,19 @@ def train(
         return f"interrupted: what was learned is in {arguments['out']}; add --resume to go on"
 
     with command(interrupted):
-        on_ray = _given(
-            num_actors=num_actors, cpus_per_actor=cpus_per_actor, mode=mode and mode.value, max_lag=max_lag
-        )
+        on_ray = _given(num_actors=num_actors, cpus_per_actor=cpus_per_actor, mode=mode and mode.value)
         if on_ray and ray is None:
             raise ValueError(f"--{next(iter(on_ray)).replace('_', '-')} needs --ray")
         flags = _given(
             env=env_id,
             out=out,
-            algo=algo and algo.value,
+            algo=algo,
             steps=steps,
             seed=seed,
             num_envs=num_envs,
             env_kwargs=parse_pairs("--env-kwarg", env_kwarg),
             wrappers=wrapper or None,
-            hyperparameters=parse_pairs("--set", hyperparameter, paths=["ignore"]),
+            hyperparameters=parse_pairs("--set", hyperparameter, paths=["ignore", "parts"]),
             mask_key=mask_key,
             architecture=architecture,
             vector_kwargs=_given(
@@ -122,28 +135,57 @@ def train(
             ),
             eval_every=eval_every,
             eval_episodes=eval_episodes,
+            eval_env_kwargs=parse_pairs("--eval-env-kwarg", eval_env_kwarg),
+            eval_wrappers=eval_wrapper or None,
+            eval_in_place=eval_in_place or None,
+            init_from=init_from,
+            max_lag=max_lag,
+            save_replay=save_replay,
+            trust=trust,
             log_info=log_info or None,
             stop_after=stop_after,
             resume=resume or None,
             exact_resume=exact_resume or None,
             progress=True,
         )
-        with needed("torch", "train"):
+        with needed("learn-torch", "train"):
             from vecrt.learning.runs.config import configured
         arguments |= configured(config, flags)
         if "env" not in arguments:
             raise ValueError("give an ENV_ID, or a --config that has `env`")
         function = learning.train if ray is None else functools.partial(cluster.train, **on_ray)
+        if seed is not None and seeds is not None:
+            raise ValueError("give --seed or --seeds, not both")
+        changes = [{}] if seeds is None else _for_seeds(seeds, arguments)
         with _connection(ray, num_actors or 2, cpus_per_actor or 1):
-            function(**arguments) if "out" in arguments else _train_in_runs(function, arguments)
-    print(f"saved the run in {arguments['out']}", file=sys.stderr)
+            for change in changes:
+                arguments |= change
+                function(**arguments) if "out" in arguments else _train_in_runs(function, arguments)
+                print(f"saved the run in {arguments['out']}", file=sys.stderr)
+
+
+def _usual_folder(env: str) -> Path:
+    return Path("runs", re.sub(r"[^\w-]+", "-", env))
+
+
+def _for_seeds(text: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """The arguments that differ from run to run."""
+    words = [word.strip() for word in text.split(",")]
+    if not all(map(str.isdecimal, words)) or len(set(map(int, words))) < len(words):
+        raise ValueError(f"--seeds takes different whole numbers, such as 0,1,2, got {text!r}")
+    parent = Path(arguments.get("out") or f"{_usual_folder(arguments['env'])}-seeds")
+    if (parent / "run.json").exists():
+        raise FileExistsError(
+            f"{parent} is one run, and --seeds needs a folder for several: choose another --out"
+        )
+    return [{"seed": seed, "out": parent / f"seed{seed}"} for seed in map(int, words)]
 
 
 def _train_in_runs(function: Callable[..., Any], arguments: dict[str, Any]) -> None:
     """Set "out" to runs/ENV_ID, or if another seed has that, to a folder beside it."""
     from vecrt.learning.runs.folder import FolderTaken, RunFolder
 
-    usual = RunFolder(Path("runs", re.sub(r"[^\w-]+", "-", arguments["env"])))
+    usual = RunFolder(_usual_folder(arguments["env"]))
     resumes = arguments.get("resume") or arguments.get("exact_resume")
     seed = arguments.get("seed", None if resumes else 0)
     own = RunFolder(f"{usual.path}-seed{seed}")
@@ -187,7 +229,9 @@ def evaluate(
     video: Annotated[Path | None, typer.Option(help="A folder for one video of each episode.")] = None,
     wrapper: Wrappers = None,
     num_workers: NumWorkers = None,
+    num_envs: Annotated[int | None, typer.Option(min=1, show_default="the run's, and at most 16")] = None,
     env_kwarg: EnvKwargs = None,
+    trust: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Play episodes with a run's best actions, and report their return."""
@@ -198,6 +242,8 @@ def evaluate(
             seed=seed,
             max_steps=max_steps,
             num_workers=num_workers,
+            num_envs=num_envs,
+            trust=trust,
             best=best,
             sample=sample,
             video=video,
@@ -216,9 +262,31 @@ def _for_json(value: Any) -> Any:
 
 
 def export(
-    run: RunPath, file: Annotated[Path, typer.Argument(metavar="FILE.onnx")], best: Best = False
+    run: RunPath,
+    file: Annotated[Path, typer.Argument(metavar="FILE.onnx")],
+    best: Best = False,
+    trust: Trust = False,
 ) -> None:
     """Write a run's policy as ONNX, from the env's observations to its actions."""
     with command():
-        learning.export(run, file, best=best)
+        learning.export(run, file, best=best, trust=trust)
     print(f"wrote {file}", file=sys.stderr)
+
+
+def compare(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders that hold some.")
+    ],
+    metric: Annotated[
+        str | None, typer.Option(help="A column of metrics.csv.", show_default="the return")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE.png", help="The plot.")] = Path("compare.png"),
+) -> None:
+    """Plot a metric's mean and spread over seeds, and print a table of its last values."""
+    with command():
+        with needed("learn", "compare"):
+            from vecrt.learning.runs import comparing
+        metric, groups = comparing.compare(runs, metric)
+        comparing.plot(metric, groups, out)
+    print(comparing.table(metric, groups))
+    print(f"wrote {out}", file=sys.stderr)

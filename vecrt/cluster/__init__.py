@@ -26,5 +26,5 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'vecrt.cluster' has no attribute {name!r}")
-    with needed("ray,torch" if name == "train" else "ray", name):
+    with needed("ray,learn-torch" if name == "train" else "ray", name):
         return getattr(importlib.import_module(f"vecrt.cluster.{_LAZY[name]}"), name)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import ray
@@ -11,12 +12,12 @@ import ray
 from vecrt.batching import pickling
 from vecrt.cluster.actors import CLEAN_START, MISSING_MODULE, Actor, Actors, Resident, users_variables
 from vecrt.cluster.placement import Needs
-from vecrt.learning.agents.agent import Experience, Policy
+from vecrt.learning.agents.agent import Behaviour
 from vecrt.learning.agents.normalization import Moments
 from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Losses, SpacesDefinition
-from vecrt.learning.runs.infos import Reports
-from vecrt.learning.runs.trainers import Job, LocalTrainer
+from vecrt.learning.runs.seeding import seed_generators
+from vecrt.learning.runs.trainers import Collected, Job, LocalTrainer
 from vecrt.supervisor.backend import divide
 from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.worker.errors import WaitTimeout, WorkerError
@@ -30,26 +31,33 @@ Buffers = dict[int, np.ndarray]  # The weights that a forward pass changes, such
 class Member(Resident):
     """The actor. Weights reach it as references, which Ray resolves from the object store."""
 
-    def start(self, job: bytes, stream: tuple[int, ...]) -> SpacesDefinition:
+    def start(self, job: bytes, stream: tuple[int, ...], attributes: bytes) -> SpacesDefinition:
         factories, rest = pickling.loads(job)  # Here, so that a missing module is this call's error.
+        seed_generators(rest.parameters.seed, rest.first_step, *stream)
         with users_variables():
             self._trainer = LocalTrainer(dataclasses.replace(rest, factory=factories.load()[0]), stream)
+        for name, values in pickling.loads(attributes).items():
+            self._trainer.resting_envs().set_attr(name, values)
         self._agent = self._trainer.agent
         return self._trainer.spaces
 
-    def collect(self, policy: Policy) -> tuple[Experience, Reports]:
-        self._agent.set_policy(policy)
+    def ask_envs(self, method: str, pickled: bytes) -> bytes:
+        arguments, keywords = pickling.loads(pickled)
+        return pickling.dumps(getattr(self._trainer.resting_envs(), method)(*arguments, **keywords))
+
+    def collect(self, behaviour: Behaviour) -> Collected:
+        self._agent.set_policy(behaviour)
         return self._trainer.collect()
 
-    def collect_and_keep(self, policy: Policy) -> tuple[Experience, Reports]:
-        """The samples stay here. The moments of their advantages go in their place."""
+    def collect_and_keep(self, behaviour: Behaviour) -> Collected:
+        """The samples stay here. Their `Summary` goes in their place."""
         assert isinstance(self._agent, PPO)
-        experience, reports = self.collect(policy)
-        self._batches = self._agent.minibatches([experience])
-        return experience._replace(samples=self._batches.advantages), reports
+        collected = self.collect(behaviour)
+        self._batches = self._agent.minibatches([collected.experience.samples])
+        return collected._replace(experience=collected.experience._replace(samples=self._batches.summary))
 
-    def shuffle(self, advantages: Moments, count: int) -> None:
-        self._batches.shuffle(advantages, count)
+    def shuffle(self, advantages: Moments, share: float) -> None:
+        self._batches.shuffle(advantages, share)
 
     def gradients(self, weights: list[np.ndarray]) -> tuple[int, list[np.ndarray], Losses, Buffers] | None:
         """The rows, gradients, losses and changed buffers of this actor's part of the next minibatch."""
@@ -88,6 +96,7 @@ class Crew:
         self._actors = Actors(Member, lambda index: (), needs, job.num_envs)
         self._placement = self._actors.placement
         self._max_restarts = max_restarts
+        self.num_envs = job.num_envs
         self._shares = divide(range(job.num_envs), self._actors.count)
         # On one CPU the envs step in the actor itself, unless they have to be killed or replaced.
         isolated = needs.cores > 1 or any(
@@ -108,6 +117,9 @@ class Crew:
             },
         )
         self._seats: list[Seat] = []
+        self._attributes: dict[
+            str, list[Any]
+        ] = {}  # What `set_attr` gave each env, for an actor that is replaced.
         try:
             self._factories = Factories([job.factory])
             self._factories.freeze(pickle_registry(), for_child=False)
@@ -121,7 +133,11 @@ class Crew:
         actor = self._actors.launch(index)
         job = dataclasses.replace(self._job, num_envs=len(self._shares[index]))
         pickled = pickling.dumps((self._factories, job))
-        return Seat(actor, restarts, actor.handle.start.remote(pickled, (index, actor.generation)))
+        own = {
+            name: [values[env] for env in self._shares[index]] for name, values in self._attributes.items()
+        }
+        starting = actor.handle.start.remote(pickled, (index, actor.generation), pickling.dumps(own))
+        return Seat(actor, restarts, starting)
 
     def _first_spaces(self) -> SpacesDefinition:
         while not (found := self.gather({seat: seat.starting for seat in self._seats})):
@@ -142,6 +158,36 @@ class Crew:
                 return seats
             self._placement.check_room()
             timeout = 0.5
+
+    def begin(self, behaviour: Behaviour) -> dict[Seat, Any]:
+        shared = ray.put(behaviour)
+        return {seat: seat.handle.collect.remote(shared) for seat in self.ready()}
+
+    def wait(self, round: dict[Seat, Any]) -> None:
+        """An actor takes its calls in turn, so one about its envs waits for its rollouts anyway."""
+
+    def finish(self, round: dict[Seat, Any]) -> list[Collected]:
+        return list(self.gather(round).values())
+
+    def resting_envs(self) -> "CrewEnvs":
+        return CrewEnvs(self)
+
+    def lend_envs(self) -> NoReturn:
+        raise NotImplementedError("the envs are on the actors")
+
+    def ask_envs(
+        self, method: str, arguments: Callable[[Any], tuple[Any, ...]], keywords: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """Call a method of each actor's vector env, with the `arguments` for its share. Join the results."""
+        calls = {}
+        for seat in self._seats:
+            pickled = pickling.dumps((arguments(self._shares[seat.actor.index]), keywords))
+            calls[seat] = seat.handle.ask_envs.remote(method, pickled)
+        return tuple(value for own in self.gather(calls).values() for value in pickling.loads(own) or ())
+
+    def set_attr(self, name: str, values: list[Any]) -> None:
+        self._attributes[name] = values
+        self.ask_envs("set_attr", lambda share: (name, [values[env] for env in share]), {})
 
     def gather(self, calls: dict[Seat, Any]) -> dict[Seat, Any]:
         """Return the results of the actors that are not lost. An error in an env or a network is raised."""
@@ -182,3 +228,28 @@ class Crew:
     def close(self) -> None:
         self._seats = []
         self._actors.close(CLOSE_SECONDS)
+
+
+class CrewEnvs:
+    """`run.envs` on Ray. The envs of an actor that is lost meanwhile give no result."""
+
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self.num_envs = crew.num_envs
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self._crew.ask_envs("call", lambda share: (name, *args), kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def apply(self, function: Callable[[Any], Any]) -> tuple[Any, ...]:
+        return self._crew.ask_envs("apply", lambda share: (function,), {})
+
+    def set_attr(self, name: str, values: Any) -> None:
+        values = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise ValueError(
+                f"expected one value, or one for each of {self.num_envs} envs, got {len(values)}"
+            )
+        self._crew.set_attr(name, values)

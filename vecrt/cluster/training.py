@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-from collections import deque
 from typing import Any, Literal
 
 import numpy as np
@@ -12,13 +11,12 @@ import ray
 from vecrt.cluster.crew import Crew, Seat
 from vecrt.cluster.placement import Needs
 from vecrt.learning.agents.agent import Agent
+from vecrt.learning.agents.minibatches import Summary
 from vecrt.learning.agents.normalization import Moments
 from vecrt.learning.agents.ppo import PPO
-from vecrt.learning.architecture import Architecture, Losses
-from vecrt.learning.parameters import PPOParameters
+from vecrt.learning.architecture import Architecture, Losses, Step
 from vecrt.learning.runs import training
-from vecrt.learning.runs.settings import make_agent
-from vecrt.learning.runs.trainers import Job, Update
+from vecrt.learning.runs.trainers import Job, LaggingTrainer, Trainer, Update
 from vecrt.supervisor.options import check_count
 from vecrt.worker.factories import Factory
 
@@ -28,7 +26,7 @@ def train(
     out: str | os.PathLike[str],
     *,
     mode: Literal["rollouts", "gradients"] = "rollouts",
-    max_lag: int = 1,
+    max_lag: int | None = None,
     max_actor_restarts: int = 10,
     num_actors: int | None = None,
     cpus_per_actor: float = 1,
@@ -42,89 +40,63 @@ def train(
 
     Args:
         mode: What actors return. With "gradients", for PPO, their samples never leave them.
-        max_lag: By how many updates the weights behind a rollout may be old. 0 takes turns with the learner.
+        max_lag: By how many updates the weights behind a rollout may be old, 1 by default. 0 takes turns
+            with the learner.
         max_actor_restarts: How often each actor may be replaced. After that the others go on without it.
 
     The other arguments are those of `RayVectorEnv`.
     """
     if mode not in ("rollouts", "gradients"):
         raise ValueError(f"`mode` must be 'rollouts' or 'gradients', got {mode!r}")
-    check_count("max_lag", max_lag, 0, optional=False)
     check_count("max_actor_restarts", max_actor_restarts, 0, optional=False)
     needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources, runtime_env, placement_timeout)
 
-    def trainer(job: Job) -> RolloutTrainer | GradientTrainer:
+    def trainer(job: Job) -> Trainer:
         if mode == "rollouts":
-            return RolloutTrainer(job, Crew(job, needs, max_actor_restarts), max_lag)
-        if not isinstance(job.parameters.algorithm, PPOParameters):
+            return LaggingTrainer(
+                job, Crew(job, needs, max_actor_restarts), 1 if job.max_lag is None else job.max_lag
+            )
+        if not issubclass(job.algorithm, PPO) or job.algorithm.update is not PPO.update:
             raise ValueError(
-                "the mode 'gradients' is for PPO: the others keep one replay buffer, so use 'rollouts'"
+                "the mode 'gradients' is for PPO's own update: the others need the samples, so use 'rollouts'"
             )
         return GradientTrainer(job, Crew(job, needs, max_actor_restarts))
 
-    return training.train(env, out, _trainer=trainer, **settings)
+    return training.train(env, out, max_lag=max_lag, _trainer=trainer, **settings)
 
 
-class _Leader:
-    """The global copy of the agent, and its crew."""
+class GradientTrainer(LaggingTrainer):
+    """The samples stay on the actors, so those take turns with the learner."""
 
     def __init__(self, job: Job, crew: Crew) -> None:
+        super().__init__(job, crew, max_lag=0)
         self._crew = crew
-        try:
-            self.agent = make_agent(job.architecture, job.parameters, crew.spaces, "global")
-            self.agent.reseed(job.first_step)
-        except BaseException:
-            crew.close()
-            raise
-
-    def close(self) -> None:
-        self._crew.close()
-
-
-class RolloutTrainer(_Leader):
-    """Keeps `max_lag` rounds of rollouts under way while it learns from the oldest."""
-
-    def __init__(self, job: Job, crew: Crew, max_lag: int) -> None:
-        super().__init__(job, crew)
-        self._max_lag = max_lag
-        self._rounds: deque[dict[Seat, Any]] = deque()
-
-    def update(self) -> Update:
-        policy = ray.put(self.agent.get_policy())
-        while len(self._rounds) <= self._max_lag:
-            self._rounds.append({seat: seat.handle.collect.remote(policy) for seat in self._crew.ready()})
-        if not (found := self._crew.gather(self._rounds.popleft())):
-            return Update([], {}, [])
-        experiences, reports = zip(*found.values())
-        return Update(experiences, self.agent.learn(experiences), reports)
-
-
-class GradientTrainer(_Leader):
-    """The samples stay on the actors."""
 
     def update(self) -> Update:
         agent, crew = self.agent, self._crew
         assert isinstance(agent, PPO)
-        policy = ray.put(agent.get_policy())
-        found = crew.gather({seat: seat.handle.collect_and_keep.remote(policy) for seat in crew.ready()})
+        behaviour = ray.put(agent.get_policy())
+        found = crew.gather({seat: seat.handle.collect_and_keep.remote(behaviour) for seat in crew.ready()})
         if not found:
-            return Update([], {}, [])
-        experiences, reports = zip(*found.values())
-        advantages = functools.reduce(Moments.merge, [each.samples for each in experiences], Moments())
-        return Update(experiences, agent.learn(experiences, _Spread(crew, list(found), advantages)), reports)
+            return Update([], {})
+        experiences = [each.experience for each in found.values()]
+        summary = functools.reduce(Summary.merge, [each.samples for each in experiences])
+        agent.before_update(experiences)
+        steps = agent.update_on(_Spread(crew, list(found), summary))
+        return Update(list(found.values()), agent.after_update(steps))
 
 
 class _Spread:
     """`Batches` with a part of each on every actor. The mean of their gradients is weighted by their rows."""
 
-    def __init__(self, crew: Crew, seats: list[Seat], advantages: Moments) -> None:
-        self._crew, self._seats, self.advantages = crew, seats, advantages
+    def __init__(self, crew: Crew, seats: list[Seat], summary: Summary) -> None:
+        self._crew, self._seats, self.summary = crew, seats, summary
 
-    def shuffle(self, advantages: Moments, count: int) -> None:
+    def shuffle(self, advantages: Moments, share: float) -> None:
         for seat in self._seats:
-            seat.handle.shuffle.remote(advantages, count)
+            seat.handle.shuffle.remote(advantages, share)
 
-    def train(self, network: Architecture) -> Losses | None:
+    def train(self, network: Architecture, step: Step) -> Losses | None:
         weights = ray.put(network.get_weights())
         parts = self._crew.gather({seat: seat.handle.gradients.remote(weights) for seat in self._seats})
         self._seats = list(parts)

@@ -1,4 +1,4 @@
-"""The interface between algorithms and networks. NumPy goes in and out."""
+"""The interface between algorithms and networks. NumPy goes in and out, unless a network asks for more."""
 
 import contextlib
 from abc import ABC, abstractmethod
@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
+from gymnasium.spaces import Box, Space
 
+from vecrt.batching.layout import Layout
 from vecrt.learning.parameters import AgentParameters
+from vecrt.learning.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class SpacesDefinition:
 
     observation: Space[Any]
     action: Space[Any]
+
+    @property
+    def has_real_actions(self) -> bool:
+        return any(isinstance(leaf.space, Box) for leaf in Layout(self.action).leaves)
 
 
 class Inputs(NamedTuple):
@@ -73,10 +79,13 @@ class ActorTargets(NamedTuple):
 class Losses(NamedTuple):
     """Means over a batch. `gradient_norm` is from before clipping."""
 
-    total: float
-    losses: dict[str, float]
-    gradient_norm: float
-    extras: dict[str, float]
+    total: Any
+    losses: dict[str, Any]
+    gradient_norm: Any
+    extras: dict[str, Any]
+
+
+Step = Callable[..., Losses]  # One gradient step.
 
 
 class Architecture(ABC):
@@ -89,7 +98,7 @@ class Architecture(ABC):
     accumulated_gradients: list[np.ndarray]
 
     def __init__(self, agent_parameters: AgentParameters, spaces: SpacesDefinition, name: str = "") -> None:
-        self.ap = agent_parameters
+        self.ap = agent_parameters = agent_parameters.with_learning_rates(spaces.has_real_actions)
         self.spaces = spaces
         self.name = name
         self.network_wrapper_name = name.partition("/")[0] or "main"
@@ -99,7 +108,7 @@ class Architecture(ABC):
             raise ValueError(f"{name!r} names no network of `network_wrappers`, which has {known}")
         self.network_parameters = agent_parameters.network_wrappers[self.network_wrapper_name]
         self.batch_size = self.network_parameters.batch_size
-        self.learning_rate = self.network_parameters.learning_rate
+        self.learning_rate: Any = self.network_parameters.learning_rate
         self.optimizer: Any = None
         # The named values, which the loss and the optimizer read at each use.
         self.variables: dict[str, Any] = {"learning_rate": self.learning_rate}
@@ -158,21 +167,19 @@ class Architecture(ABC):
     def set_weights(self, weights: Sequence[np.ndarray], rate: float = 1.0) -> None:
         """Set each weight to rate x given + (1 - rate) x old. Rate 1 is a plain assignment."""
 
-    def get_variable_value(self, variable: str) -> Any:
+    def get_variable_value(self, name: str) -> Any:
         """Return a named value: "learning_rate", and for PPO "clip_range" and the two coefficients."""
-        if variable not in self.variables:
-            raise KeyError(f"there is no variable {variable!r}; there are {list(self.variables)}")
-        return self.variables[variable]
+        if name not in self.variables:
+            raise KeyError(f"there is no variable {name!r}; there are {list(self.variables)}")
+        return self.variables[name]
 
-    def set_variable_value(
-        self, assign_op: str | Callable[[Any], Any], value: Any, placeholder: Any = None
-    ) -> None:
-        """Set the value that `assign_op` names, or call `assign_op(value)`. `placeholder` is not used."""
-        if callable(assign_op):
-            assign_op(value)
+    def set_variable_value(self, name: str | Callable[[Any], Any], value: Any) -> None:
+        """Set a named value. A function in place of the name is called with `value`."""
+        if callable(name):
+            name(value)
             return
-        self.get_variable_value(assign_op)
-        self.variables[assign_op] = value
+        self.get_variable_value(name)
+        self.variables[name] = value
         self.learning_rate = self.variables["learning_rate"]
 
     def get_optimizer_state(self) -> dict[str, np.ndarray]:
@@ -185,6 +192,32 @@ class Architecture(ABC):
     def process_settings(self) -> contextlib.AbstractContextManager[None]:
         """Held while `train` runs, when the network may change settings of the whole process."""
         return contextlib.nullcontext()
+
+    # With the following, samples stay in the network's own arrays. By default those are NumPy's.
+
+    def get_storage(self) -> Storage:
+        return Storage()
+
+    def predict_stored(self, inputs: Any) -> dict[str, Any]:
+        return self.predict(inputs)
+
+    def get_stored_action_gradients(self, inputs: Inputs) -> Any:
+        return self.get_action_gradients(inputs)
+
+    def train_on_stored(self, inputs: Any, targets: Any) -> Losses:
+        """The numbers in the result may be arrays of the storage too, which are read once an update."""
+        return self.train_on_batch(inputs, targets)
+
+    def follow(self, other: "Architecture", rate: float) -> None:
+        """For a target network: move the weights to those of `other` by `rate`."""
+        self.set_weights(other.get_weights(), rate)
+
+    def capture(self, step: Step, networks: Sequence["Architecture"], state: Sequence[Any] = ()) -> Step:
+        """Return a function that does what `step` does, and may be faster for arguments of the same shapes.
+
+        `step` takes stored arrays, and changes nothing but `networks` and the stored arrays in `state`.
+        """
+        return step
 
 
 ArchitectureFactory = Callable[[AgentParameters, SpacesDefinition, str], Architecture]

@@ -84,13 +84,63 @@ def _check_network(build: Callable[..., Architecture], head: str, layout: Layout
     if online.network_parameters.memory:
         _check_memory(online, layout, observations)
     if head == "critic":
-        shape = online.get_action_gradients(inputs).shape
-        _expect(shape == (_ROWS, actions.reals), "get_action_gradients returns the shape of the actions")
+        _check_action_gradients(online, inputs)
+    if head == "policy" and actions.sizes and online.ap.mask_key is not None:
+        _check_masks(online, actions, inputs, targets)
     _check_weights(online, build("target"))
     halves = [(inputs_of(rows), _rows_of(targets, rows)) for rows in np.split(np.arange(_ROWS), 2)]
     gradients = _check_accumulation(online, inputs, targets, halves)
     _check_clipping(build("online", _norm(gradients) / 2), online, inputs, targets)
     _check_steps([build("global") for _ in range(3)], online.get_weights(), gradients, inputs, targets)
+    _check_optimizer_state(build("global"), build("global"), inputs, targets, halves[0])
+
+
+def _check_action_gradients(critic: Architecture, inputs: Inputs) -> None:
+    assert inputs.actions is not None
+    found = critic.get_action_gradients(inputs)
+    _expect(found.shape == inputs.actions.shape, "get_action_gradients returns the shape of the actions")
+    estimates = np.zeros(found.shape)
+    for column, shift in enumerate(np.eye(found.shape[1], dtype=np.float32) * 0.01):
+        above, below = (
+            critic.predict(inputs._replace(actions=inputs.actions + sign * shift))["q_values"].min(1)
+            for sign in (1, -1)
+        )
+        estimates[:, column] = (above - below) / 0.02
+    # The median, since an estimate is off where it straddles a kink.
+    errors = np.linalg.norm(found - estimates, axis=1) / (np.linalg.norm(estimates, axis=1) + 1e-6)
+    _expect(np.median(errors) < 0.2, "get_action_gradients returns the slopes of each row's lowest Q-value")
+
+
+def _check_masks(network: Architecture, actions: Actions, inputs: Any, targets: PPOTargets) -> None:
+    """An action that is the only legal one is certain, so its advantage must not move the policy."""
+    masks = np.zeros((_ROWS, actions.logits), np.bool_)
+    chosen = targets.actions.reshape(_ROWS, -1)[:, : len(actions.sizes)].astype(int)
+    np.put_along_axis(masks, chosen + np.cumsum([0, *actions.sizes[:-1]]), True, 1)
+    outputs = network.predict(inputs)
+    legal = targets._replace(masks=masks, log_probs=actions.log_probs(outputs, masks, targets.actions))
+    ones = np.ones(_ROWS, np.float32)
+    totals = [network.accumulate_gradients(inputs, legal._replace(advantages=x * ones))[0] for x in (0, 1)]
+    network.reset_accumulated_gradients()
+    _expect(
+        abs(totals[0] - totals[1] - 1) < 0.01,
+        "the loss gives no probability to actions that the masks forbid",
+    )
+
+
+def _check_optimizer_state(
+    trained: Architecture, resumed: Architecture, inputs: Any, targets: Any, other: Any
+) -> None:
+    for _ in range(3):
+        trained.train_on_batch(inputs, targets)
+    before = trained.get_weights()
+    resumed.set_weights(before)
+    resumed.set_optimizer_state(trained.get_optimizer_state())
+    moves = []
+    for network in (trained, resumed):
+        network.train_on_batch(*other)
+        moves.append([new - old for new, old in zip(network.get_weights(), before) if old.dtype.kind == "f"])
+    gap = _norm([first - second for first, second in zip(*moves)])
+    _expect(gap <= 0.01 * _norm(moves[0]), "the weights and get_optimizer_state are enough to go on training")
 
 
 def _check_outputs(outputs: dict[str, np.ndarray], head: str, actions: Actions, noise: np.ndarray) -> Any:

@@ -1,1 +1,1 @@
-"""The algorithms, in NumPy. They reach their networks through `Architecture`."""
+"""The algorithms, which need only NumPy. They reach their networks through `Architecture`."""

@@ -28,6 +28,7 @@ class Part(NamedTuple):
     offset: np.ndarray
     scale: np.ndarray | None = None  # None for choices.
     is_bounded: bool = True
+    limits: Any = None  # The result of `bounds`.
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         """As floats that the space's dtype can hold."""
@@ -39,7 +40,7 @@ class Part(NamedTuple):
         if self.scale is None:
             values = values.astype(np.int64, copy=False) + self.offset
         else:
-            values = np.clip(self.offset + self.scale * values, *self.bounds())
+            values = np.minimum(np.maximum(self.offset + self.scale * values, self.limits[0]), self.limits[1])
             values = values if self.space.dtype.kind == "f" else values.round()
         return values.reshape(len(values), *self.space.shape).astype(self.space.dtype, copy=False)
 
@@ -84,7 +85,8 @@ class Actions:
             low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
             start = len(self.sizes) + self.reals
             columns = slice(start, start + width)
-            self.parts.append(Part(box, columns, (high + low) / 2, (high - low) / 2, bool(bounded.all())))
+            part = Part(box, columns, (high + low) / 2, (high - low) / 2, bool(bounded.all()))
+            self.parts.append(part._replace(limits=part.bounds()))
             self.reals += width
         self._is_one_number = isinstance(space, spaces.Discrete)
         self._edges = np.cumsum(self.sizes)[:-1]
@@ -109,6 +111,9 @@ class Actions:
         return np.hstack(columns, dtype=np.float32) if columns[1:] else columns[0]
 
     def log_probs(self, outputs: Outputs, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
+        if self._is_one_number:  # This is in every step, and takes a third of the general way's time.
+            logits = apply_masks(outputs["logits"], masks)
+            return logits[np.arange(len(actions)), actions] - np.logaddexp.reduce(logits, 1)
         actions = actions.reshape(len(actions), len(self.sizes) + self.reals)
         total = np.zeros(len(actions), np.float32)
         parts = np.split(apply_masks(outputs["logits"], masks), self._edges, 1) if self.sizes else []
@@ -121,12 +126,17 @@ class Actions:
         return total
 
     def for_env(self, actions: np.ndarray) -> Any:
+        if self._is_one_number and actions.dtype == self.parts[0].space.dtype and actions.ndim == 1:
+            return actions + self.parts[0].offset
         actions = actions.reshape(len(actions), len(self.sizes) + self.reals)
         return self.layout.build([part.value(actions) for part in self.parts])
 
 
-def squash(outputs: Outputs, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """SAC's actions, which are the tanh of a Gaussian's sample, and their log-probabilities."""
-    raw = outputs["means"] + np.exp(outputs["log_stds"]) * noise
-    log_slopes = 2 * (math.log(2) - raw - np.logaddexp(0, -2 * raw))
-    return np.tanh(raw), (-0.5 * noise**2 - outputs["log_stds"] - LOG_ROOT_TAU - log_slopes).sum(1)
+def squash(outputs: dict[str, Any], noise: Any, xp: Any) -> tuple[Any, Any]:
+    """SAC's actions, which are the tanh of a Gaussian's sample, and their log-probabilities.
+
+    `xp` is the module of the arrays.
+    """
+    raw = outputs["means"] + xp.exp(outputs["log_stds"]) * noise
+    log_slopes = 2 * (math.log(2) - xp.logaddexp(raw, -raw))
+    return xp.tanh(raw), (-0.5 * noise**2 - outputs["log_stds"] - LOG_ROOT_TAU - log_slopes).sum(1)

@@ -1,25 +1,25 @@
 """What the algorithms share: networks, a normalizer, and the way from a rollout to an update."""
 
 import dataclasses
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from vecrt.acting.policy import Decision
+from vecrt.acting.policy import Context, Decision, Policy
+from vecrt.batching import arrays
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.rollouts import Rollout
+from vecrt.learning.agents import checks
 from vecrt.learning.agents.actions import Actions
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.agents.normalization import Moments, Normalizer
-from vecrt.learning.architecture import Architecture, ArchitectureFactory, Losses, SpacesDefinition
-from vecrt.learning.parameters import AgentParameters
+from vecrt.learning.architecture import Architecture, ArchitectureFactory, Inputs, Losses, SpacesDefinition
+from vecrt.learning.parameters import AgentParameters, AlgorithmParameters
 
 State = dict[str, dict[str, np.ndarray]]  # Arrays by section and name.
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Experience(NamedTuple):
@@ -32,7 +32,7 @@ class Experience(NamedTuple):
     episode_lengths: np.ndarray
 
 
-class Policy(NamedTuple):
+class Behaviour(NamedTuple):
     """What a copy of an agent needs in order to act like the original."""
 
     weights: list[np.ndarray]
@@ -40,18 +40,37 @@ class Policy(NamedTuple):
     progress: float
 
 
-class Agent(ABC):
-    """Alternate `experience = agent.collect(collector)` and `agent.learn([experience])`.
+@dataclasses.dataclass
+class Notes:
+    """What `prepare` reads and adds to, beside its samples.
 
     Attributes:
+        moments: Of this rollout. `learn` merges them into the normalizer's.
+        carried: It lasts from one rollout to the next of the same envs.
+    """
+
+    moments: dict[str, Moments]
+    carried: dict[str, Any]
+
+
+class Agent(Policy):
+    """Alternate `experience = agent.collect(collector)` and `agent.learn([experience])`.
+
+    An algorithm of your own sets `parameters_class`, and implements `prepare` and `update`. It may also
+    override `build` and `decide`.
+
+    Attributes:
+        settings: The algorithm's hyperparameters.
         network: The one that acts, named "main/" and `copy`.
         networks: Every network and copy that the algorithm has, by name.
         normalizer: Scales a batch of observations as the networks expect it.
+        storage: Makes the networks' own arrays from NumPy's.
+        rng: For exploring and for drawing samples.
         progress: The part of the run that is done, from 0 to 1. Set it to drive the schedules.
+        rate_share: With `anneal`, the part of the learning rate to use. If None, that is 1 - `progress`.
     """
 
-    _parameter_class: ClassVar[type]
-    _transient: ClassVar[tuple[str, ...]] = ()  # The attributes that only an exact resume needs.
+    parameters_class: ClassVar[type[AlgorithmParameters]] = AlgorithmParameters
 
     def __init__(
         self,
@@ -60,146 +79,181 @@ class Agent(ABC):
         spaces: SpacesDefinition,
         copy: str = "online",
     ) -> None:
-        if not isinstance(parameters.algorithm, self._parameter_class):
-            wanted = self._parameter_class.__name__
+        if not isinstance(parameters.algorithm, self.parameters_class):
+            wanted = self.parameters_class.__name__
             raise TypeError(f"{type(self).__name__} needs {wanted}, got {parameters.algorithm!r:.60}")
-        self.parameters = parameters
+        self.parameters, self.spaces = parameters.with_learning_rates(spaces.has_real_actions), spaces
+        self.settings: Any = parameters.algorithm
         self.progress = 0.0
+        self.rate_share: float | None = None
         self.networks: dict[str, Architecture] = {}
-        self._settings: Any = parameters.algorithm
-        self._architecture, self._spaces = architecture, spaces
+        self.rng = np.random.default_rng(parameters.seed)
+        self._architecture, self._copy = architecture, copy
         self._actions = Actions(spaces.action)
         self._layout = Layout(spaces.observation)
-        self._rng = np.random.default_rng(parameters.seed)
-        self._sections: dict[str, Architecture] = {}  # By the name of their weights in a checkpoint.
         self._check_spaces()
-        self.network = self._add_network(f"main/{copy}", "weights")
-        ignore = self.network.network_parameters.ignore
-        self.normalizer = Normalizer(self._layout, parameters.algorithm.normalize_observations, ignore)
-        self._build(copy)
+        self.network = self.add_network(f"main/{copy}")
+        self.storage = self.network.get_storage()
+        self.normalizer = Normalizer(
+            self._layout, self.settings.normalize_observations, self.network.network_parameters
+        )
+        self._initial = self.network.get_initial_state() if self.network.network_parameters.memory else None
+        self._own_states: np.ndarray | None = None  # For `act` without a context.
+        self.build()
 
-    def _check_spaces(self) -> None:  # noqa: B027
+    def _check_spaces(self) -> None:
         """Raise if the algorithm cannot serve them."""
 
-    @abstractmethod
-    def _build(self, copy: str) -> None:
-        """Add the algorithm's other networks and its state."""
+    def build(self) -> None:
+        """Add the algorithm's other networks, with `add_network`, and its state."""
 
-    def _add_network(self, name: str, section: str, like: Architecture | None = None) -> Architecture:
-        network = self._architecture(self.parameters, self._spaces, name)
+    def add_network(self, name: str, like: Architecture | None = None) -> Architecture:
+        """Build a network such as "critic/online", or a copy such as "main/target". Checkpoints keep it."""
+        network = self._architecture(self.parameters, self.spaces, name)
         network.get_model()
         if like is not None:
             network.set_weights(like.get_weights())
-        self.networks[name] = self._sections[section] = network
+        self.networks[name] = network
         return network
 
+    def initial_state(self) -> Any:
+        return self._initial
+
     def act(
-        self,
-        observations: Any,
-        masks: np.ndarray | None = None,
-        *,
-        starts: np.ndarray | None = None,
-        sample: bool = False,
+        self, observations: Any, masks: Any = None, *, starts: np.ndarray | None = None, sample: bool = False
     ) -> Any:
         """Return the best actions for a batch, or a `sample`, ready for `envs.step`.
 
         An agent with memory keeps a state for each row from call to call. It needs `starts`, which is true
         for each row whose observation is the first of an episode.
-        """
-        inputs = self.normalizer(self._checked(observations, masks, starts))
-        return self._actions.for_env(self._act(inputs, masks, starts, self._rng if sample else None))
 
-    def _checked(self, observations: Any, masks: Any, starts: Any) -> Any:
-        parts, rows = self._layout.split(observations), None
-        for position, leaf in enumerate(self._layout.leaves):
-            if not self.normalizer.is_used(leaf):
-                continue
-            if isinstance(leaf, ArrayLeaf):
-                parts[position] = part = np.asarray(parts[position])
-                if not part.ndim or part.shape[1:] != leaf.shape or rows not in (None, len(part)):
-                    shape = ", ".join(map(str, ("rows" if rows is None else rows, *leaf.shape)))
-                    raise ValueError(f"{leaf.name}: expected a batch of shape ({shape}), got {part.shape}")
-            rows = len(parts[position])
-        for name, given, wanted in (
-            ("masks", masks, (rows, self._actions.logits)),
-            ("starts", starts, (rows,)),
-        ):
-            is_shared = name == "masks" and np.shape(given) in (wanted[1:], (1, *wanted[1:]))
-            if given is not None and np.shape(given) != wanted and not is_shared:
-                raise ValueError(f"`{name}` must have the shape {wanted}, got {np.shape(given)}")
-        return self._layout.build(parts)
+        As a `vecrt.Policy` it gets a context in place of `masks`, and explores as in training. `greedy` is
+        the policy of its best actions.
+        """
+        if isinstance(masks, Context):
+            return self._act_in_context(observations, masks, explores=True)
+        observations = checks.checked_batch(
+            self._layout, self.normalizer, self._actions, observations, masks, starts
+        )
+        states = None if self._initial is None else checks.states_at(self._initial, self._own_states, starts)
+        decision = self.decide(self.normalizer(observations), masks, states, sample)
+        self._own_states = decision.state
+        return self._actions.for_env(decision.actions)
+
+    @property
+    def greedy(self) -> Policy:
+        return _Greedy(self)
+
+    def _act_in_context(self, observations: Any, context: Context, explores: bool) -> Decision:
+        masks, states = context.masks, context.state
+        if arrays.is_tensor(context.rows):  # The vector env has a device.
+            masks, states = arrays.map_tree(arrays.to_numpy, (masks, states))
+            pairs = zip(self._layout.leaves, self._layout.split(observations))
+            observations = self._layout.build(
+                [arrays.to_numpy(x) if isinstance(y, ArrayLeaf) else x for y, x in pairs]
+            )
+        decision = self.decide(self.normalizer(observations), masks, states, explores)
+        decision.extras = {**(decision.extras or {}), "flat_actions": decision.actions}
+        decision.actions = self._actions.for_env(decision.actions)
+        return decision
+
+    def decide(self, observations: Any, masks: np.ndarray | None, states: Any, explores: bool) -> Decision:
+        """Return flat actions for normalized observations: their choices from 0, then their real numbers.
+
+        This one is for the head "policy". Its extras are "log_probs" and "values", and with memory "states"
+        and "next_states".
+        """
+        outputs = self.network.predict(observations if states is None else Inputs(observations, states))
+        actions = self._actions.choose(outputs, masks, self.rng if explores else None)
+        extras = {"log_probs": self._actions.log_probs(outputs, masks, actions), "values": outputs["values"]}
+        if states is not None:
+            extras |= {"states": states, "next_states": outputs["states"]}
+        return Decision(actions, outputs.get("states"), extras)
 
     def collect(self, collector: Collector) -> Experience:
         """Explore for `rollout_steps` steps."""
-
-        def explore(observations: Any, masks: np.ndarray | None) -> Decision:
-            actions = self._explore(self.normalizer(observations), masks, collector.starts)
-            return Decision(self._actions.for_env(actions), extras={"flat actions": actions})
-
-        rollout = collector.collect(explore, self._settings.rollout_steps)
-        rollout = dataclasses.replace(rollout, actions=rollout.extras["flat actions"])
-        _check_rewards(rollout.rewards)
+        rollout = collector.collect(self, self.settings.rollout_steps)
+        rollout = dataclasses.replace(rollout, actions=rollout.extras["flat_actions"])
+        checks.check_rewards(rollout.rewards)
         with np.errstate(over="ignore", invalid="ignore"):
-            moments = self.normalizer.measure(rollout.observations)
-        for position, found in moments.items():
-            if not (np.abs(found.mean) <= _LARGEST).all() or not np.isfinite(found.variance).all():
-                name = self._layout.leaves[int(position)].name
-                raise FloatingPointError(f"{name} is NaN or infinite, or too large for a float32")
-        samples = self._prepare(rollout, moments)
+            moments = self.normalizer.measure(rollout.observations, np.flatnonzero(rollout.valid))
+        checks.check_moments(self._layout, moments)
+        collector.carried = collector.carried or {}
+        samples = self.prepare(rollout, Notes(moments, collector.carried))
         return Experience(
             samples, int(rollout.valid.sum()), moments, rollout.episode_returns, rollout.episode_lengths
         )
 
+    @abstractmethod
+    def prepare(self, rollout: Rollout, notes: Notes) -> Any:
+        """Return what `update` needs of a rollout. Its actions are flat, and its observations are the envs'.
+
+        This runs where the rollout was collected, so the result must be picklable.
+        """
+
     def learn(self, experiences: Sequence[Experience]) -> dict[str, float]:
         """Update the networks, and return the mean losses."""
+        self.before_update(experiences)
+        return self.after_update(self.update([experience.samples for experience in experiences]))
+
+    def before_update(self, experiences: Sequence[Experience]) -> None:
+        """Move the normalizer and the learning rate."""
         for experience in experiences:
             self.normalizer.merge(experience.moments)
-        for network in self.networks.values() if self._settings.anneal else ():
-            rate = network.network_parameters.learning_rate * max(0.0, 1 - self.progress)
-            network.set_variable_value("learning_rate", rate)
-        return _mean_losses(self._update(experiences))
+        share = max(0.0, 1 - self.progress) if self.rate_share is None else self.rate_share
+        for network in self.networks.values() if self.settings.anneal else ():
+            first_rate: Any = network.network_parameters.learning_rate
+            network.set_variable_value("learning_rate", first_rate * share)
+
+    def after_update(self, steps: Sequence[Losses]) -> dict[str, float]:
+        """Return the update's metrics."""
+        if not steps:
+            return {}
+        means = checks.mean_losses(steps, self.storage)
+        return means | {"learning_rate": self.network.get_variable_value("learning_rate")}
 
     @abstractmethod
-    def _act(self, inputs: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> np.ndarray:
-        """Flat actions for normalized observations: the best, or with `rng` a sample."""
-
-    def _explore(self, inputs: Any, masks: Any, starts: np.ndarray) -> np.ndarray:
-        return self._act(inputs, masks, starts, self._rng)
-
-    @abstractmethod
-    def _prepare(self, rollout: Rollout, moments: dict[str, Moments]) -> Any:
-        """Return the samples of an `Experience`. It may add to `moments`."""
-
-    @abstractmethod
-    def _update(self, experiences: Sequence[Experience]) -> list[Losses]: ...
+    def update(self, samples: Sequence[Any]) -> list[Losses]:
+        """Learn from one or several results of `prepare`. Returns the losses of each gradient step."""
 
     def reseed(self, *stream: int) -> int:
         """Give this copy random numbers of its own, and return a seed for its envs."""
-        self._rng = np.random.default_rng([self.parameters.seed, *stream])
-        return int(self._rng.integers(2**30))
+        self.rng = np.random.default_rng([self.parameters.seed, *stream])
+        return int(self.rng.integers(2**30))
 
-    def get_policy(self) -> Policy:
-        return Policy(self.network.get_weights(), self.normalizer.moments, self.progress)
+    def get_policy(self) -> Behaviour:
+        return Behaviour(self.network.get_weights(), self.normalizer.moments, self.progress)
 
-    def set_policy(self, policy: Policy) -> None:
+    def set_policy(self, policy: Behaviour) -> None:
         self.network.set_weights(policy.weights)
         self.normalizer.load(policy.moments)
         self.progress = policy.progress
 
+    def _sections(self) -> dict[str, Architecture]:
+        """The networks, by the name of their weights in a checkpoint."""
+        sections = {}
+        for name, network in self.networks.items():
+            role, _, copy = name.partition("/")
+            own = "weights" if copy in (self._copy, "online", "") else copy
+            sections[own if role == "main" else f"{role}.{own}"] = network
+        return sections
+
     def get_state(self) -> State:
-        """All that was learned, as a checkpoint holds it."""
+        """All that was learned, as a checkpoint holds it. A subclass may add sections."""
         state = {
             f"normalizer.{name}": {field: np.asarray(value) for field, value in moments._asdict().items()}
             for name, moments in self.normalizer.moments.items()
         }
-        for section, network in self._sections.items():
+        for section, network in self._sections().items():
             state[section] = {str(index): array for index, array in enumerate(network.get_weights())}
             if section.endswith("weights"):
                 state[section.replace("weights", "optimizer")] = network.get_optimizer_state()
         return state
 
     def set_state(self, state: State) -> None:
-        for section, network in self._sections.items():
+        for section, network in self._sections().items():
+            if section not in state:
+                raise ValueError(f"this state is of another algorithm: it has no section {section!r}")
             network.set_weights([state[section][str(index)] for index in range(len(state[section]))])
             if section.endswith("weights"):
                 network.set_optimizer_state(state.get(section.replace("weights", "optimizer"), {}))
@@ -210,35 +264,20 @@ class Agent(ABC):
 
     @property
     def transient(self) -> dict[str, Any]:
-        """The rest of its state, to be pickled: random numbers and the replay buffer."""
-        return {name: getattr(self, name) for name in ("_rng", *self._transient)}
+        """The rest of its state, which an exact resume pickles. A subclass may add entries."""
+        return {"rng": self.rng}
 
     @transient.setter
     def transient(self, values: dict[str, Any]) -> None:
-        vars(self).update(values)
+        self.rng = values["rng"]
 
 
-def _check_rewards(rewards: np.ndarray) -> None:
-    if rewards.ndim > 2:
-        raise ValueError(
-            f"the learners need one number as each reward, got the shape {rewards.shape[2:]}: add a wrapper "
-            'that weighs its parts, or for agents use agents="rows"'
-        )
-    if len(bad := np.argwhere(~(np.abs(rewards) <= _LARGEST))):
-        raise FloatingPointError(
-            f"env {bad[0, 1]} returned the reward {rewards[tuple(bad[0])]}, which is NaN or infinite, or too "
-            "large for a float32"
-        )
+class _Greedy(Policy):
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
 
+    def initial_state(self) -> Any:
+        return self._agent.initial_state()
 
-def _mean_losses(steps: Sequence[Losses]) -> dict[str, float]:
-    rows = [
-        {"loss": step.total, "gradient_norm": step.gradient_norm, **step.losses, **step.extras}
-        for step in steps
-    ]
-    means = {name: float(np.mean([row[name] for row in rows])) for name in (rows[0] if rows else ())}
-    if not np.isfinite(means.get("loss", 0.0)):
-        raise FloatingPointError(
-            f"the loss is {means['loss']}: check the observations, or lower learning_rate"
-        )
-    return means
+    def act(self, observations: Any, context: Context) -> Decision:
+        return self._agent._act_in_context(observations, context, explores=False)

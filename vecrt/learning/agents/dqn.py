@@ -1,54 +1,64 @@
 """Deep Q-learning (Mnih et al., 2015), with the double estimate (van Hasselt et al., 2016)."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from vecrt.batching.concatenation import take
+from vecrt.acting.policy import Decision
 from vecrt.learning.agents.actions import ILLEGAL, apply_masks
 from vecrt.learning.agents.off_policy import OffPolicyAgent
-from vecrt.learning.agents.replay import Transitions
-from vecrt.learning.architecture import DQNTargets, Losses
+from vecrt.learning.agents.replay import Draw
+from vecrt.learning.architecture import DQNTargets, Losses, Step
 from vecrt.learning.parameters import DQNParameters
 
 
 class DQN(OffPolicyAgent):
     """`DQN(architecture, parameters, spaces)`, for Discrete actions. `target` is the copy "main/target"."""
 
-    _parameter_class = DQNParameters
+    parameters_class = DQNParameters
 
     def _check_spaces(self) -> None:
-        if not isinstance(self._spaces.action, Discrete):
-            raise TypeError(f"DQN needs Discrete actions, got {self._spaces.action}: use PPO")
+        if not isinstance(self.spaces.action, Discrete):
+            raise TypeError(f"DQN needs Discrete actions, got {self.spaces.action}: use PPO")
 
-    def _build(self, copy: str) -> None:
-        super()._build(copy)
-        self.target = self._add_network("main/target", "target", like=self.network)
+    def build(self) -> None:
+        super().build()
+        self.target = self.add_network("main/target", like=self.network)
 
-    def _act(self, inputs: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> np.ndarray:
-        scores = self.network.predict(inputs)["q_values"]
-        if rng is not None:
-            settings = self._settings
-            epsilon = np.interp(
-                self.progress, [0, settings.exploration_fraction], [1, settings.final_epsilon]
-            )
-            at_random = (rng.random((len(scores), 1)) < epsilon) & (scores > ILLEGAL)
-            scores = np.where(at_random, rng.random(scores.shape), scores)
-        return apply_masks(scores, masks).argmax(1)
+    @property
+    def epsilon(self) -> float:
+        settings = self.settings
+        return float(
+            np.interp(self.progress, [0, settings.exploration_fraction], [1, settings.final_epsilon])
+        )
 
-    def _train(self, drawn: Transitions, batches: int) -> list[Losses]:
-        later = take(self._layout, drawn.observations, drawn.next_rows)
-        masks = None if drawn.masks is None else drawn.masks[drawn.next_rows]
-        best = apply_masks(self.network.predict(later)["q_values"], masks).argmax(1)
-        values = self.target.predict(later)["q_values"][np.arange(len(best)), best]
-        returns = (drawn.rewards + drawn.discounts * values).astype(np.float32)
-        losses = [
-            self.network.train_on_batch(
-                take(self._layout, drawn.observations, drawn.rows[part]),
-                DQNTargets(drawn.actions[part], returns[part]),
-            )
-            for part in np.split(np.arange(len(best)), batches)
-        ]
-        self.target.set_weights(self.network.get_weights(), 1 - (1 - self._settings.target_rate) ** batches)
+    def decide(self, observations: Any, masks: np.ndarray | None, states: Any, explores: bool) -> Decision:
+        scores = self.network.predict(observations)["q_values"]
+        if explores:
+            at_random = (self.rng.random((len(scores), 1)) < self.epsilon) & (scores > ILLEGAL)
+            scores = np.where(at_random, self.rng.random(scores.shape), scores)
+        return Decision(apply_masks(scores, masks).argmax(1))
+
+    def _train(self, drawn: Draw, batches: int) -> list[Losses]:
+        returns = self._returns(drawn)
+        losses = []
+        for part in map(self._part, range(batches)):
+            targets = DQNTargets(drawn.actions[part], returns[part])
+            losses.append(self._step(self._rows_of(drawn.observations, part), targets))
+        self.target.follow(self.network, 1 - (1 - self.settings.target_rate) ** batches)
+        losses[0].extras["epsilon"] = self.epsilon
         return losses
+
+    def _returns(self, drawn: Draw) -> Any:
+        scores = self.network.predict_stored(drawn.next_observations)["q_values"]
+        if drawn.next_masks is not None:
+            scores = self.storage.module.where(drawn.next_masks, scores, ILLEGAL)
+        rows = self.storage.put(np.arange(len(scores)))
+        values = self.target.predict_stored(drawn.next_observations)["q_values"][rows, scores.argmax(1)]
+        return self.storage.cast(drawn.rewards + drawn.discounts * values, np.float32)
+
+    @functools.cached_property
+    def _step(self) -> Step:
+        return self.network.capture(self.network.train_on_stored, [self.network])

@@ -1,6 +1,6 @@
 """Running statistics, which can be merged across actors, and the observations that they scale."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,9 @@ from gymnasium import spaces
 
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import Leaf
+from vecrt.learning.parameters import NetworkParameters
+from vecrt.learning.pictures import find_pictures, lies_under
+from vecrt.learning.storage import Storage
 
 CLIP = 10.0
 
@@ -38,53 +41,70 @@ class Moments(NamedTuple):
         return np.sqrt(self.variance + 1e-8)
 
 
-def is_image(space: spaces.Space[Any]) -> bool:
-    """Whether a Box is a picture, or a stack of them, rather than a table of unrelated numbers."""
-    if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
-        return False
-    side = sorted(space.shape)[-2]
-    return side >= 5 if len(space.shape) > 2 else side >= 36 and space.dtype == np.uint8
-
-
-def lies_under(leaf: Leaf, path: str) -> bool:
-    """Whether `path`, such as "arm.0", names the leaf or a part of the space that holds it."""
-    return "".join(f"{key}." for key in leaf.path).startswith(f"{path}.")
+class Scale(NamedTuple):
+    position: int
+    mean: np.ndarray
+    factor: np.ndarray
 
 
 class Normalizer:
-    """Has the moments of each Box leaf that is not an image, by its position, and of the "returns"."""
+    """Has the moments of each Box leaf that is not a picture, by its position, and of the "returns"."""
 
-    def __init__(self, layout: Layout, enabled: bool, ignore: Sequence[str] = ()) -> None:
-        self._layout, self._ignore = layout, ignore
-        self._positions = [
-            position
-            for position, leaf in enumerate(layout.leaves)
-            if enabled and isinstance(leaf.space, spaces.Box) and not is_image(leaf.space)
-            if self.is_used(leaf)
-        ]
+    def __init__(self, layout: Layout, enabled: bool, settings: NetworkParameters) -> None:
+        self._layout, self._ignore = layout, settings.ignore
+        self._dtypes: dict[int, Any] = {}  # By position: that in which the mean is subtracted.
+        for position, (leaf, picture) in enumerate(zip(layout.leaves, find_pictures(layout, settings))):
+            if enabled and isinstance(leaf.space, spaces.Box) and not picture and self.is_used(leaf):
+                is_wide = not np.can_cast(leaf.space.dtype, np.float32) and settings.guess_by != "dtype"
+                self._dtypes[position] = np.float64 if is_wide else np.float32
         self.load({})
 
     def is_used(self, leaf: Leaf) -> bool:
         return not any(lies_under(leaf, path) for path in self._ignore)
 
-    def load(self, moments: dict[str, Moments]) -> None:
-        found = [(position, moments.get(str(position), Moments())) for position in self._positions]
-        self.scales = [(at, np.float32(each.mean), np.float32(1 / each.deviation)) for at, each in found]
-        self.moments = moments
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has leaves to scale, and has seen none."""
+        return any(str(position) not in self.moments for position in self._dtypes)
 
-    def measure(self, batch: Any) -> dict[str, Moments]:
+    def load(self, moments: dict[str, Moments]) -> None:
+        self.moments = moments
+        self.scales = self.scales_for(moments)
+
+    def scales_for(self, moments: dict[str, Moments]) -> list[Scale]:
+        scales = []
+        for position, dtype in self._dtypes.items():
+            own = moments.get(str(position), Moments())
+            scales.append(Scale(position, np.array(own.mean, dtype), np.array(1 / own.deviation, dtype)))
+        return scales
+
+    def measure(self, batch: Any, rows: np.ndarray) -> dict[str, Moments]:
         parts = self._layout.split(batch)
-        return {str(position): Moments.of(parts[position]) for position in self._positions}
+        return {str(position): Moments.of(parts[position][rows]) for position in self._dtypes if len(rows)}
 
     def merge(self, more: dict[str, Moments]) -> None:
         merged = {name: self.moments.get(name, Moments()).merge(each) for name, each in more.items()}
         self.load({**self.moments, **merged})
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Any, scales: list[Scale] | None = None) -> Any:
+        """Scale a batch of NumPy's arrays."""
         if not self.scales:
             return batch
         parts = self._layout.split(batch)
-        for position, mean, scale in self.scales:
-            scaled = ((parts[position] - mean) * scale).astype(np.float32, copy=False)
+        for position, mean, factor in scales or self.scales:
+            scaled = ((parts[position] - mean) * factor).astype(np.float32, copy=False)
             parts[position] = np.minimum(np.maximum(scaled, -CLIP), CLIP)
         return self._layout.build(parts)
+
+    def in_storage(self, storage: Storage, scales: list[Scale] | None = None) -> Callable[[Any], Any]:
+        """Return a function that scales batches of `storage`'s arrays."""
+        stored = [(at, storage.put(mean), storage.put(factor)) for at, mean, factor in scales or self.scales]
+
+        def normalize(batch: Any) -> Any:
+            parts = self._layout.split(batch)
+            for position, mean, factor in stored:
+                scaled = (storage.cast(parts[position], self._dtypes[position]) - mean) * factor
+                parts[position] = storage.cast(scaled, np.float32).clip(-CLIP, CLIP)
+            return self._layout.build(parts)
+
+        return normalize

@@ -1,43 +1,89 @@
 """What DQN and SAC share: learning from a replay buffer."""
 
+import secrets
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+
+from vecrt.batching.concatenation import take_leaf
+from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.rollouts import Rollout
-from vecrt.learning.agents.agent import Agent, Experience
-from vecrt.learning.agents.normalization import Moments
-from vecrt.learning.agents.replay import Replay, Transitions
+from vecrt.learning.agents.agent import Agent, Notes
+from vecrt.learning.agents.replay import Draw, Replay, Transitions
 from vecrt.learning.architecture import Losses
 
 _BATCHES_AT_ONCE = 8  # They share one draw from the buffer.
 
 
 class OffPolicyAgent(Agent):
-    _transient = "_replay", "_owed"
-
-    def _build(self, copy: str) -> None:
-        self._replay = Replay(self._layout, self._settings.buffer_size)
+    def build(self) -> None:
+        used = [at for at, leaf in enumerate(self._layout.leaves) if self.normalizer.is_used(leaf)]
+        self.replay = Replay(self._layout, self.settings.buffer_size, self.storage, used)
         self._owed = 0.0  # Gradient steps.
 
-    def _prepare(self, rollout: Rollout, moments: dict[str, Moments]) -> Transitions:
-        return Transitions.of(rollout, self._settings.gamma, self._settings.return_steps)
+    def prepare(self, rollout: Rollout, notes: Notes) -> Transitions:
+        notes.carried["rollouts"] = notes.carried.get("rollouts", 0) + 1
+        return Transitions(
+            observations=rollout.observations,
+            masks=rollout.masks,
+            valid=rollout.valid,
+            next_rows=rollout.next_rows,
+            actions=rollout.actions,
+            rewards=rollout.rewards,
+            discounts=self.settings.gamma * ~rollout.terminated,
+            goes_on=rollout.valid & ~(rollout.terminated | rollout.truncated),
+            stream=notes.carried.setdefault("stream", secrets.randbits(64)),
+            number=notes.carried["rollouts"],
+        )
 
-    def _update(self, experiences: Sequence[Experience]) -> list[Losses]:
-        settings = self._settings
-        for experience in experiences:
-            self._replay.add(experience.samples)
-        # A full buffer may be a chunk short of its size.
-        if len(self._replay) < max(1, min(settings.learning_starts, settings.buffer_size // 2)):
+    def update(self, samples: Sequence[Transitions]) -> list[Losses]:
+        settings, added = self.settings, self.replay.added
+        for rollout in samples:
+            self.replay.add(rollout)
+        if len(self.replay) < max(1, min(settings.learning_starts, settings.buffer_size // 2)):
             return []
-        self._owed += settings.updates_per_step * sum(experience.transitions for experience in experiences)
-        losses = []
+        self._owed += settings.updates_per_step * (self.replay.added - added)
+        normalize, losses = self.normalizer.in_storage(self.storage), []
         while self._owed >= 1:
             count = min(int(self._owed), _BATCHES_AT_ONCE)
-            drawn = self._replay.sample(count * self.network.batch_size, self._rng)
-            losses += self._train(drawn._replace(observations=self.normalizer(drawn.observations)), count)
+            drawn = self.replay.sample(count * self.network.batch_size, settings.return_steps, self.rng)
+            drawn = drawn._replace(
+                observations=normalize(drawn.observations),
+                next_observations=normalize(drawn.next_observations),
+            )
+            losses += self._train(drawn, count)
             self._owed -= count
         return losses
 
     @abstractmethod
-    def _train(self, drawn: Transitions, batches: int) -> list[Losses]:
+    def _train(self, drawn: Draw, batches: int) -> list[Losses]:
         """Take a gradient step on each of `batches` equal parts of `drawn`, which is normalized."""
+
+    def _part(self, number: int) -> slice:
+        return slice(number * self.network.batch_size, (number + 1) * self.network.batch_size)
+
+    def _rows_of(self, observations: Any, part: slice) -> Any:
+        leaves = []
+        for leaf, values in zip(self._layout.leaves, self._layout.split(observations)):
+            is_sliced = values is not None and isinstance(leaf, ArrayLeaf)
+            leaves.append(
+                values[part] if is_sliced else values and take_leaf(values, np.arange(part.start, part.stop))
+            )
+        return self._layout.build(leaves)
+
+    @property
+    def transient(self) -> dict[str, Any]:
+        return {
+            "rng": self.rng,
+            "owed": self._owed,
+            "replay": self.replay.get_state(),
+            "tails": self.replay.tails,
+        }
+
+    @transient.setter
+    def transient(self, values: dict[str, Any]) -> None:
+        self.rng, self._owed = values["rng"], values["owed"]
+        self.replay.set_state(values["replay"])
+        self.replay.tails = values["tails"]

@@ -1,116 +1,116 @@
 """Proximal policy optimization (Schulman et al., 2017), with or without memory."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from vecrt.batching.concatenation import take
 from vecrt.batching.rollouts import Rollout
 from vecrt.learning.agents import targets
-from vecrt.learning.agents.actions import Outputs
-from vecrt.learning.agents.agent import Agent, Experience
-from vecrt.learning.agents.collector import Collector
-from vecrt.learning.agents.memory import Memory
+from vecrt.learning.agents.agent import Agent, Notes
 from vecrt.learning.agents.minibatches import Batches, Minibatches, Samples
-from vecrt.learning.agents.normalization import CLIP, Moments
-from vecrt.learning.architecture import Inputs, Losses, PPOTargets
+from vecrt.learning.agents.normalization import Moments, Scale
+from vecrt.learning.architecture import Inputs, Losses, PPOTargets, Step
 from vecrt.learning.parameters import PPOParameters
 
 _PREDICT_ROWS = 2048  # Bounds the memory of one forward pass.
 
 
-@dataclasses.dataclass
-class _Carried:
-    """From one rollout to the next of the same envs."""
-
-    memory: Memory | None
-    discounted: Any = 0.0  # Each env's discounted return so far.
-
-
 class PPO(Agent):
     """`PPO(architecture, parameters, spaces)`, where `architecture` is a class or makes an instance."""
 
-    _parameter_class = PPOParameters
+    parameters_class = PPOParameters
 
-    def _build(self, copy: str) -> None:
-        self._batches: Batches | None = None
-        self._acting = self._new_memory()  # Apart from a rollout's, so that `act` cannot disturb that.
+    def prepare(self, rollout: Rollout, notes: Notes) -> Samples:
+        settings, valid, extras = self.settings, rollout.valid, rollout.extras
+        rollout = dataclasses.replace(rollout, rewards=self._scaled_rewards(rollout, notes))
+        # The first rollout came before there were any moments. It is normalized by its own, and its recorded
+        # log-probs still tell how its actions were drawn.
+        is_first = self.normalizer.is_blank
+        scales = self.normalizer.scales_for(notes.moments) if is_first else self.normalizer.scales
+        values = self._values(rollout, scales, is_first)
 
-    def _new_memory(self) -> Memory | None:
-        return Memory(self.network.get_initial_state()) if self.network.network_parameters.memory else None
-
-    def _act(self, inputs: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> np.ndarray:
-        memory = self._acting
-        outputs = memory.predict(self.network, inputs, starts)[1] if memory else self.network.predict(inputs)
-        return self._actions.choose(outputs, masks, rng)
-
-    def collect(self, collector: Collector) -> Experience:
-        self._trail: list[tuple[np.ndarray, ...]] = []  # Each step's starts, and its states before and after.
-        self._carried = collector.carried = collector.carried or _Carried(self._new_memory())
-        return super().collect(collector)
-
-    def _explore(self, inputs: Any, masks: Any, starts: np.ndarray) -> np.ndarray:
-        if self._carried.memory is None:
-            return super()._explore(inputs, masks, starts)
-        states, outputs = self._carried.memory.predict(self.network, inputs, starts)
-        self._trail.append((starts, states, outputs["states"]))
-        return self._actions.choose(outputs, masks, self._rng)
-
-    def _prepare(self, rollout: Rollout, moments: dict[str, Moments]) -> Samples:
-        settings, carried, valid = self._settings, self._carried, rollout.valid
-        if settings.normalize_rewards:
-            returns, carried.discounted = targets.discounted_returns(
-                rollout.rewards, rollout.terminated | rollout.truncated, settings.gamma, carried.discounted
-            )
-            moments["returns"] = Moments.of(returns[valid])
-            deviation = self.normalizer.moments.get("returns", Moments()).merge(moments["returns"]).deviation
-            rollout = dataclasses.replace(rollout, rewards=np.clip(rollout.rewards / deviation, -CLIP, CLIP))
-        observations, count = self.normalizer(rollout.observations), int(rollout.next_rows.max()) + 1
         rows, states, lengths = np.flatnonzero(valid), None, None
-        if self._trail:
-            starts, before, after = map(np.stack, zip(*self._trail))
-            states = np.zeros((count, before.shape[2]), before.dtype)
-            states[rollout.next_rows[valid]] = after[valid]  # A final observation's value needs its past too.
-            states[rows] = before[valid]
-            rows, lengths = targets.sequences(valid, starts, settings.sequence_length)
-        outputs = self._predict_all(observations, states, count)
-        advantages = rollout.advantages(outputs["values"], settings.gamma, settings.gae_lambda).ravel()[rows]
-        outputs = {name: values[rows] for name, values in outputs.items()}
-        actions = rollout.actions.reshape(valid.size, *rollout.actions.shape[2:])[rows]
-        masks = None if rollout.masks is None else rollout.masks[rows]
+        if "states" in extras:
+            follows_no_step = rollout.starts.copy()
+            follows_no_step[1:] |= ~valid[:-1]
+            rows, lengths = targets.sequences(valid, follows_no_step, settings.sequence_length)
+            states = _by_row(extras["states"])[rows[lengths.cumsum() - lengths]]
+        advantages = rollout.advantages(values, settings.gamma, settings.gae_lambda).ravel()[rows]
         found = PPOTargets(
-            actions,
-            self._actions.log_probs(outputs, masks, actions),
-            advantages.astype(np.float32),
-            (advantages + outputs["values"]).astype(np.float32),
-            masks,
+            actions=_by_row(rollout.actions)[rows],
+            log_probs=extras["log_probs"].ravel()[rows].astype(np.float32),
+            advantages=advantages.astype(np.float32),
+            returns=(advantages + values[rows]).astype(np.float32),
+            masks=None if rollout.masks is None else rollout.masks[rows],
         )
-        if states is not None and lengths is not None:
-            states = states[rows[lengths.cumsum() - lengths]]
-        return Samples(take(self._layout, observations, rows), found, states, lengths)
+        return Samples(rollout.observations, rows, scales, found, states, lengths)
 
-    def _predict_all(self, observations: Any, states: np.ndarray | None, rows: int) -> Outputs:
-        outputs = []
-        for chunk in np.array_split(np.arange(rows), -(-rows // _PREDICT_ROWS)):
-            inputs = take(self._layout, observations, chunk)
-            outputs.append(self.network.predict(inputs if states is None else Inputs(inputs, states[chunk])))
-        return {name: np.concatenate([part[name] for part in outputs]) for name in outputs[0]}
+    def _scaled_rewards(self, rollout: Rollout, notes: Notes) -> np.ndarray:
+        settings, rewards = self.settings, rollout.rewards
+        if settings.normalize_rewards:
+            returns, notes.carried["discounted"] = targets.discounted_returns(
+                rewards,
+                rollout.terminated | rollout.truncated,
+                settings.gamma,
+                notes.carried.get("discounted", 0.0),
+            )
+            notes.moments["returns"] = own = Moments.of(returns[rollout.valid])
+            rewards = rewards / self.normalizer.moments.get("returns", Moments()).merge(own).deviation
+        return (
+            rewards
+            if settings.reward_clip is None
+            else rewards.clip(-settings.reward_clip, settings.reward_clip)
+        )
 
-    def minibatches(self, experiences: Sequence[Experience]) -> Minibatches:
-        return Minibatches(self._layout, [experience.samples for experience in experiences], self._rng)
+    def _values(self, rollout: Rollout, scales: list[Scale], predicts_all: bool) -> np.ndarray:
+        """One for each observation.
 
-    def learn(self, experiences: Sequence[Experience], batches: Batches | None = None) -> dict[str, float]:
-        """`batches` stands in for the experiences' samples, where those are in other processes."""
-        self._batches = batches
-        return super().learn(experiences)
+        Those that the agent has not acted on need a forward pass of their own.
+        """
+        valid, next_rows = rollout.valid, rollout.next_rows
+        values = np.zeros(int(next_rows.max()) + 1, np.float32)
+        values[: valid.size] = rollout.extras["values"].ravel()
+        is_missing = valid & (next_rows >= valid.size)
+        missing = np.concatenate([np.arange(valid.size if predicts_all else 0), next_rows[is_missing]])
+        states = None
+        if "states" in rollout.extras:  # A final observation's value needs its past too.
+            before = _by_row(rollout.extras["states"])[: valid.size if predicts_all else 0]
+            states = np.concatenate([before, rollout.extras["next_states"][is_missing]])
+        for start in range(0, len(missing), _PREDICT_ROWS):
+            part = slice(start, start + _PREDICT_ROWS)
+            inputs = self.normalizer(take(self._layout, rollout.observations, missing[part]), scales)
+            values[missing[part]] = self.network.predict(
+                inputs if states is None else Inputs(inputs, states[part])
+            )["values"]
+        return values
 
-    def _update(self, experiences: Sequence[Experience]) -> list[Losses]:
-        batches = self._batches or self.minibatches(experiences)
-        rows = batches.advantages.rows
-        # Of even size: a small remainder would get a whole step for a noisy gradient.
-        count = int(min(rows, max(1, round(rows / self.network.batch_size))))
-        batches.shuffle(batches.advantages, count)
-        steps = [batches.train(self.network) for _ in range(self._settings.epochs * count)]
-        return [losses for losses in steps if losses is not None]
+    def minibatches(self, samples: Sequence[Samples]) -> Minibatches:
+        return Minibatches(self._layout, samples, self.normalizer, self.storage, self.rng)
+
+    def update(self, samples: Sequence[Samples]) -> list[Losses]:
+        return self.update_on(self.minibatches(samples))
+
+    def update_on(self, batches: Batches) -> list[Losses]:
+        """`batches` may be in other processes."""
+        rows = batches.summary.advantages.rows
+        if not rows:
+            return []
+        share = min(1.0, self.network.batch_size / rows)
+        batches.shuffle(batches.summary.advantages, share)
+        steps = [batches.train(self.network, self._step) for _ in range(round(self.settings.epochs / share))]
+        taken = [losses for losses in steps if losses is not None]
+        for losses in taken[:1]:
+            losses.extras["explained_variance"] = batches.summary.explained_variance
+        return taken
+
+    @functools.cached_property
+    def _step(self) -> Step:
+        return self.network.capture(self.network.train_on_stored, [self.network])
+
+
+def _by_row(array: np.ndarray) -> np.ndarray:
+    """From (T, N, ...) to (T x N, ...)."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])

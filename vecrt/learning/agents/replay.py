@@ -1,83 +1,258 @@
-"""A replay buffer on the layout, so that it holds any space and keeps graphs packed."""
+"""A replay buffer: a ring of single steps, whose observations lie in rings of frames.
 
+The frames are in the networks' storage. All else is small, and stays on the host, so a draw reads nothing
+back from a device.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecrt.batching.concatenation import join, take
 from vecrt.batching.layout import Layout
-from vecrt.batching.rollouts import Rollout
-from vecrt.learning.agents.targets import multi_step
+from vecrt.batching.leaves import ArrayLeaf
+from vecrt.learning.agents.frames import Frames, RaggedFrames
+from vecrt.learning.storage import Storage
 
-_CHUNKS = 16  # A full buffer drops its oldest chunk, which is at most this fraction of it.
+_SPARE = 1.05  # An episode has one observation more than it has steps.
+_MASKS = "masks"  # The other parts are named by their position among the leaves.
 
 
 class Transitions(NamedTuple):
-    """Each leads from `rows` to `next_rows` of `observations`, whose value counts `discounts` times."""
+    """A rollout of T steps by N rows, with the fields of a `Rollout`.
+
+    Attributes:
+        discounts: What the value of each next observation counts.
+        goes_on: True where the step is valid, and the row's next step belongs to the same episode.
+        stream: It names the envs, and `number` counts their rollouts. Returns reach from one into the next.
+    """
 
     observations: Any
-    masks: Any
-    rows: np.ndarray
+    masks: np.ndarray | None
+    valid: np.ndarray
     next_rows: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
     discounts: np.ndarray
+    goes_on: np.ndarray
+    stream: int
+    number: int
 
-    @classmethod
-    def of(cls, rollout: Rollout, gamma: float, return_steps: int) -> "Transitions":
-        """Sum up to `return_steps` rewards: fewer at the end of an episode, of a rollout or of an env."""
-        valid = rollout.valid
-        goes_on = ~(rollout.terminated | rollout.truncated)[:-1] & valid[1:]
-        next_rows, rewards, discounts = multi_step(
-            rollout.next_rows, rollout.rewards, gamma * ~rollout.terminated, goes_on, return_steps
-        )
-        columns = next_rows[valid], rollout.actions[valid], rewards[valid], discounts[valid]
-        return cls(rollout.observations, rollout.masks, np.flatnonzero(valid), *columns)
+
+class Draw(NamedTuple):
+    """Transitions in the storage's arrays. The value of `next_observations` counts `discounts` times."""
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    discounts: Any
+    next_observations: Any
+    next_masks: Any
+
+
+class _Tail(NamedTuple):
+    """Where a stream's last rollout ended.
+
+    For each row: its last step or -1, and the frames that it led to.
+    """
+
+    number: int
+    steps: np.ndarray
+    frames: dict[str, np.ndarray]
 
 
 class Replay:
-    """The latest transitions, up to `capacity`. Small chunks are merged, so that few are searched."""
+    """The latest `capacity` steps. `used` has the positions of the leaves that the networks read.
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
-        self._layout = layout
-        self._capacity = capacity
-        self._chunks: list[Transitions] = []
+    Its memory is taken with the first rollout, which shows whether the observations are stacks of frames. A
+    ring of frames grows only if episodes are shorter than 20 steps, or a stack stops being one.
+    """
+
+    def __init__(self, layout: Layout, capacity: int, storage: Storage, used: Sequence[int]) -> None:
+        self._layout, self._capacity, self._storage, self._used = layout, capacity, storage, used
+        self.added = 0  # A step's number counts all that were ever added.
+        self._columns: dict[str, np.ndarray] = {}
+        self._frames: dict[str, Any] = {}
+        self._oldest: dict[str, int] = {}  # For each part, no step needs a frame before this.
+        self.tails: dict[int, _Tail] = {}
 
     def __len__(self) -> int:
-        return sum(len(chunk.rows) for chunk in self._chunks)
+        return min(self.added, self._capacity)
 
-    def add(self, transitions: Transitions) -> None:
-        chunks = self._chunks
-        chunks.append(transitions)
-        while len(chunks) > 1:
-            older, newer = len(chunks[-2].rows), len(chunks[-1].rows)
-            if older > 2 * newer or older + newer > self._capacity // _CHUNKS:
-                break
-            chunks[-2:] = [self._join(chunks[-2:])]
-        while len(self) > self._capacity and len(chunks) > 1:
-            del chunks[0]
+    @property
+    def nbytes(self) -> int:
+        frames = sum(each.size * each.frame_bytes for each in self._frames.values())
+        return frames + sum(column.nbytes for column in self._columns.values())
 
-    def sample(self, count: int, rng: np.random.Generator) -> Transitions:
-        """Draw uniformly, with replacement and in random order."""
-        sizes = np.array([len(chunk.rows) for chunk in self._chunks])
-        parts = []
-        for chunk, share in zip(self._chunks, rng.multinomial(count, sizes / sizes.sum())):
-            if share:
-                chosen = rng.integers(len(chunk.rows), size=share)
-                rows = np.concatenate([chunk.rows[chosen], chunk.next_rows[chosen]])
-                masks = None if chunk.masks is None else chunk.masks[rows]
-                columns = *np.arange(2 * share).reshape(2, share), *[column[chosen] for column in chunk[4:]]
-                parts.append(Transitions(take(self._layout, chunk.observations, rows), masks, *columns))
-        drawn, order = self._join(parts), rng.permutation(count)
-        return Transitions(drawn.observations, drawn.masks, *[column[order] for column in drawn[2:]])
+    def _parts(self, rollout: Transitions) -> dict[str, Any]:
+        leaves = self._layout.split(rollout.observations)
+        parts = {str(position): leaves[position] for position in self._used}
+        return parts if rollout.masks is None else parts | {_MASKS: rollout.masks}
 
-    def _join(self, parts: Sequence[Transitions]) -> Transitions:
-        observations, masks, rows, next_rows, *rest = zip(*parts)
-        starts = np.cumsum([0] + [len(self._layout.split(batch)[0]) for batch in observations])
-        shifted = [[own + start for own, start in zip(column, starts)] for column in (rows, next_rows)]
-        return Transitions(
-            join(self._layout, observations),
-            None if masks[0] is None else np.concatenate(masks),
-            *[np.concatenate(column) for column in (*shifted, *rest)],
+    def _allocate(self, rollout: Transitions) -> None:
+        rows, next_rows = np.flatnonzero(rollout.valid)[:256], rollout.next_rows[rollout.valid][:256]
+        frames: dict[str, Any] = {}
+        for name, part in self._parts(rollout).items():
+            if name == _MASKS or isinstance(self._layout.leaves[int(name)], ArrayLeaf):
+                frames[name] = Frames.for_samples(self._storage, part[rows], part[next_rows])
+            else:
+                frames[name] = RaggedFrames(self._layout.leaves[int(name)])
+        size = math.ceil(_SPARE * self._capacity)
+        self._check_fits(size * sum(each.frame_bytes for each in frames.values()))
+        self._frames, self._oldest = frames, dict.fromkeys(frames, 0)
+        self._columns = {
+            "actions": np.zeros((self._capacity, *rollout.actions.shape[2:]), rollout.actions.dtype),
+            "rewards": np.zeros(self._capacity, np.float32),
+            "discounts": np.zeros(self._capacity, np.float32),
+            "following": np.zeros(self._capacity, np.int64),  # The number of the episode's next step, or -1.
+        }
+        for name, each in frames.items():
+            each.resize(size)
+            self._columns[f"frames.{name}"] = np.zeros((self._capacity, 2, each.depth), np.int64)
+
+    def _check_fits(self, needed: int) -> None:
+        if needed > (free := self._storage.free_bytes()):
+            raise MemoryError(
+                f"a replay buffer of {self._capacity:,} steps takes {needed / 2**30:.1f} GiB, and "
+                f"{free / 2**30:.1f} GiB are free on the networks' device: lower `buffer_size`"
+            )
+
+    def add(self, rollout: Transitions) -> None:
+        valid, tail = rollout.valid, self.tails.pop(rollout.stream, None)
+        if not valid.any():
+            return
+        if not self._columns:
+            self._allocate(rollout)
+        if tail is not None and tail.number + 1 != rollout.number:
+            tail = None
+        numbers = np.full(valid.shape, -1)
+        numbers[valid] = self.added + np.arange(np.count_nonzero(valid))
+        following = np.full(valid.shape, -1)
+        following[:-1] = np.where(rollout.goes_on[:-1], numbers[1:], -1)
+        new = {"actions": rollout.actions, "rewards": rollout.rewards, "discounts": rollout.discounts}
+        new = {name: values[valid] for name, values in (new | {"following": following}).items()}
+        last_frames = {}
+        for name, part in self._parts(rollout).items():
+            by_row = self._add_frames(name, part, rollout, tail)
+            new[f"frames.{name}"] = np.stack(
+                [by_row[np.flatnonzero(valid)], by_row[rollout.next_rows[valid]]], 1
+            )
+            last_frames[name] = by_row[rollout.next_rows[-1]]
+        if tail is not None:
+            is_linked = (tail.steps >= max(0, self.added - self._capacity)) & valid[0]
+            self._columns["following"][tail.steps[is_linked] % self._capacity] = numbers[0, is_linked]
+        kept = slice(-self._capacity, None)
+        for name, values in new.items():
+            self._columns[name][numbers[valid][kept] % self._capacity] = values[kept]
+        self.added += len(new["rewards"])
+        self.tails[rollout.stream] = _Tail(
+            rollout.number, np.where(rollout.goes_on[-1], numbers[-1], -1), last_frames
         )
+
+    def _add_frames(self, name: str, part: Any, rollout: Transitions, tail: _Tail | None) -> np.ndarray:
+        """Add those that are new. Returns the numbers of each observation's frames, (observations, depth)."""
+        frames, valid = self._frames[name], rollout.valid
+        by_row = np.full((int(rollout.next_rows.max()) + 1, frames.depth), -1)
+        if tail is not None:
+            is_known = (tail.steps >= max(0, self.added - self._capacity)) & valid[0]
+            by_row[np.flatnonzero(is_known)] = tail.frames[name][is_known]
+        first_needed = by_row[by_row >= 0].min(initial=frames.head)
+        new_rows, new_layers, count = [], [], 0
+
+        def number(rows: np.ndarray, first_layer: int) -> None:
+            nonlocal count
+            layers = np.arange(first_layer, frames.depth)
+            total = len(rows) * len(layers)
+            by_row[rows, first_layer:] = (
+                frames.head + count + np.arange(total).reshape(len(rows), len(layers))
+            )
+            new_rows.append(rows.repeat(len(layers)))
+            new_layers.append(np.tile(layers, len(rows)))
+            count += total
+
+        if frames.depth == 1:
+            needed = np.union1d(np.flatnonzero(valid), rollout.next_rows[valid])
+            number(needed[by_row[needed, 0] < 0], 0)
+        for time, is_step in enumerate(valid if frames.depth > 1 else ()):
+            now, later = time * valid.shape[1] + np.flatnonzero(is_step), rollout.next_rows[time, is_step]
+            number(now[by_row[now, 0] < 0], 0)
+            is_shifted = frames.are_shifted(part[now], part[later])
+            by_row[later[is_shifted], :-1] = by_row[now[is_shifted], 1:]
+            number(later[is_shifted], frames.depth - 1)
+            number(later[~is_shifted], 0)
+        self._make_room(name, count, first_needed, int(valid.sum()))
+        frames.append(part, np.concatenate(new_rows), np.concatenate(new_layers))
+        return by_row
+
+    def _make_room(self, name: str, count: int, first_needed: int, new_steps: int) -> None:
+        frames = self._frames[name]
+        self._oldest[name] = min(self._oldest[name], first_needed)
+        if frames.head + count - self._oldest[name] <= frames.size:
+            return
+        staying = np.arange(max(0, self.added + new_steps - self._capacity), self.added) % self._capacity
+        self._oldest[name] = int(self._columns[f"frames.{name}"][staying, 0, 0].min(initial=first_needed))
+        needed = frames.head + count - self._oldest[name]
+        if needed > frames.size:
+            at_capacity = needed * max(1, self._capacity / (len(staying) + new_steps))
+            size = math.ceil(_SPARE * at_capacity)
+            self._check_fits(size * frames.frame_bytes)
+            frames.resize(size)
+
+    def sample(self, count: int, return_steps: int, rng: np.random.Generator) -> Draw:
+        """Draw uniformly, with replacement.
+
+        Each sums `return_steps` rewards, or all up to its episode's end.
+        """
+        columns, put = self._columns, self._storage.put
+        first = last = rng.integers(len(self), size=count)
+        rewards, discounts = columns["rewards"][first], columns["discounts"][first]
+        for _ in range(return_steps - 1):
+            following = columns["following"][last]
+            goes_on = following >= 0
+            last = np.where(goes_on, following % self._capacity, last)
+            rewards = np.where(goes_on, rewards + discounts * columns["rewards"][last], rewards)
+            discounts = np.where(goes_on, discounts * columns["discounts"][last], discounts)
+        return Draw(
+            observations=self._observations(first, 0),
+            actions=put(columns["actions"][first]),
+            rewards=put(rewards),
+            discounts=put(discounts),
+            next_observations=self._observations(last, 1),
+            next_masks=self._gather(_MASKS, last, 1) if _MASKS in self._frames else None,
+        )
+
+    def _gather(self, name: str, places: np.ndarray, side: int) -> Any:
+        return self._frames[name].gather(self._columns[f"frames.{name}"][places, side])
+
+    def _observations(self, places: np.ndarray, side: int) -> Any:
+        positions = range(len(self._layout.leaves))
+        return self._layout.build(
+            [self._gather(str(at), places, side) if at in self._used else None for at in positions]
+        )
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Plain arrays, which are views of its own where they can be."""
+        state = {f"steps/{name}": column[: len(self)] for name, column in self._columns.items()}
+        for name, frames in self._frames.items():
+            state |= {f"{name}/{key}": array for key, array in frames.get_state().items()}
+        return state | {"counts": np.array([self.added, self._capacity])}
+
+    def set_state(self, state: dict[str, np.ndarray]) -> None:
+        added, capacity = state["counts"].tolist()
+        if capacity != self._capacity:
+            raise ValueError(f"it has room for {capacity} steps, but `buffer_size` is {self._capacity}")
+        sections: dict[str, dict[str, np.ndarray]] = {}
+        for key in state.keys() - {"counts"}:
+            section, _, name = key.partition("/")
+            sections.setdefault(section, {})[name] = state[key]
+        self.added, self.tails, self._columns, self._frames = added, {}, {}, {}
+        for name, values in sections.pop("steps", {}).items():
+            self._columns[name] = np.zeros((capacity, *values.shape[1:]), values.dtype)
+            self._columns[name][: len(values)] = values
+        for name, own in sections.items():
+            if "json" in own:
+                self._frames[name] = RaggedFrames.from_state(self._layout.leaves[int(name)], own)
+            else:
+                self._frames[name] = Frames.from_state(self._storage, own)
+        self._oldest = dict.fromkeys(self._frames, 0)

@@ -1,89 +1,97 @@
 """Soft actor-critic, with a learned temperature (Haarnoja et al., 2018)."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from vecrt.batching.concatenation import take
+from vecrt.acting.policy import Decision
 from vecrt.learning.agents.actions import squash
 from vecrt.learning.agents.agent import State
 from vecrt.learning.agents.off_policy import OffPolicyAgent
-from vecrt.learning.agents.replay import Transitions
-from vecrt.learning.architecture import ActorTargets, CriticTargets, Inputs, Losses
+from vecrt.learning.agents.replay import Draw
+from vecrt.learning.architecture import ActorTargets, CriticTargets, Inputs, Losses, Step
 from vecrt.learning.parameters import SACParameters
+
+# Adam moves the temperature's logarithm. These are the names of its four numbers in a checkpoint.
+_TEMPERATURE = ("log", "mean", "square", "steps")
 
 
 class SAC(OffPolicyAgent):
     """`SAC(architecture, parameters, spaces)`, for Box actions. Its networks are "main" and "critic"."""
 
-    _parameter_class = SACParameters
+    parameters_class = SACParameters
 
     def _check_spaces(self) -> None:
         if self._actions.sizes or not all(part.is_bounded for part in self._actions.parts):
-            raise TypeError(f"SAC needs float Box actions with bounds, got {self._spaces.action}: use PPO")
+            raise TypeError(f"SAC needs float Box actions with bounds, got {self.spaces.action}: use PPO")
 
-    def _build(self, copy: str) -> None:
-        super()._build(copy)
-        self._critic = self._add_network(f"critic/{copy}", "critic.weights")
-        self._target = self._add_network("critic/target", "critic.target", like=self._critic)
-        self._temperature = _Temperature(self._settings.temperature)
+    def build(self) -> None:
+        super().build()
+        self._critic = self.add_network(f"critic/{self._copy}")
+        self._target = self.add_network("critic/target", like=self._critic)
+        self._temperature = self.storage.put(np.array([math.log(self.settings.temperature), 0, 0, 0]))
 
-    def _act(self, inputs: Any, masks: Any, starts: Any, rng: np.random.Generator | None) -> np.ndarray:
-        return np.tanh(self._actions.choose(self.network.predict(inputs), None, rng))
+    def decide(self, observations: Any, masks: np.ndarray | None, states: Any, explores: bool) -> Decision:
+        outputs = self.network.predict(observations)
+        return Decision(np.tanh(self._actions.choose(outputs, None, self.rng if explores else None)))
 
-    def _train(self, drawn: Transitions, batches: int) -> list[Losses]:
-        return [self._step(drawn, part) for part in np.split(np.arange(len(drawn.rows)), batches)]
+    def _train(self, drawn: Draw, batches: int) -> list[Losses]:
+        shape = batches, 2, self.network.batch_size, self._actions.reals
+        noise = self.storage.put(self.rng.standard_normal(shape, np.float32))
+        rate = self.storage.put(np.array(self.network.get_variable_value("learning_rate"), np.float64))
+        losses = []
+        for number in range(batches):
+            part = self._part(number)
+            now, later = (self._rows_of(each, part) for each in (drawn.observations, drawn.next_observations))
+            batch = Draw(now, drawn.actions[part], drawn.rewards[part], drawn.discounts[part], later, None)
+            losses.append(self._step(batch, noise[number], rate))
+        return losses
 
-    def _step(self, drawn: Transitions, part: np.ndarray) -> Losses:
-        size, temperature = len(part), self._temperature.value
-        rows = np.concatenate([drawn.rows[part], drawn.next_rows[part]])
-        both, now, later = (take(self._layout, drawn.observations, x) for x in (rows, *np.split(rows, 2)))
-        noise = self._rng.standard_normal((2 * size, self._actions.reals), np.float32)
-        actions, log_probs = squash(self.network.predict(both), noise)
+    @functools.cached_property
+    def _step(self) -> Step:
+        return self.network.capture(self._plain_step, list(self.networks.values()), [self._temperature])
 
-        values = self._target.predict(Inputs(later, actions=actions[size:]))["q_values"].min(1)
-        returns = drawn.rewards[part] + drawn.discounts[part] * (values - temperature * log_probs[size:])
-        critic = self._critic.train_on_batch(
-            Inputs(now, actions=drawn.actions[part]), CriticTargets(returns.astype(np.float32))
+    def _plain_step(self, batch: Draw, noise: Any, rate: Any) -> Losses:
+        xp, now, later = self.storage.module, batch.observations, batch.next_observations
+        temperature = self.storage.cast(xp.exp(self._temperature[0]), np.float32)
+
+        next_actions, next_log_probs = squash(self.network.predict_stored(later), noise[1], xp)
+        values = xp.amin(self._target.predict_stored(Inputs(later, actions=next_actions))["q_values"], 1)
+        returns = batch.rewards + batch.discounts * (values - temperature * next_log_probs)
+        critic = self._critic.train_on_stored(
+            Inputs(now, actions=batch.actions), CriticTargets(self.storage.cast(returns, np.float32))
         )
-        self._target.set_weights(self._critic.get_weights(), self._settings.target_rate)
+        self._target.follow(self._critic, self.settings.target_rate)
 
-        slopes = self._critic.get_action_gradients(Inputs(now, actions=actions[:size]))
-        actor = self.network.train_on_batch(now, ActorTargets(noise[:size], slopes, np.float32(temperature)))
+        actions, log_probs = squash(self.network.predict_stored(now), noise[0], xp)
+        slopes = self._critic.get_stored_action_gradients(Inputs(now, actions=actions))
+        actor = self.network.train_on_stored(now, ActorTargets(noise[0], slopes, temperature))
 
-        entropy, wanted = -float(log_probs[:size].mean()), self._settings.target_entropy
-        surplus = entropy - (-self._actions.reals if wanted is None else wanted)
-        self._temperature.step(surplus, self.network.get_variable_value("learning_rate"))
+        entropy, wanted = -log_probs.mean(), self.settings.target_entropy
+        self._move_temperature(entropy - (-self._actions.reals if wanted is None else wanted), rate)
         return Losses(
             critic.total + actor.total,
             critic.losses | actor.losses,
-            math.hypot(critic.gradient_norm, actor.gradient_norm),
-            critic.extras | {"entropy": entropy, "temperature": temperature},
+            (critic.gradient_norm**2 + actor.gradient_norm**2) ** 0.5,
+            critic.extras | actor.extras | {"entropy": entropy, "temperature": temperature},
         )
 
+    def _move_temperature(self, gradient: Any, rate: Any) -> None:
+        log, mean, square, steps = (self._temperature[at : at + 1] for at in range(4))
+        steps += 1
+        mean += 0.1 * (gradient - mean)
+        square += 0.001 * (gradient**2 - square)
+        deviation = (square / (1 - 0.999**steps)) ** 0.5 + 1e-8
+        log -= rate * mean / (1 - 0.9**steps) / deviation
+
     def get_state(self) -> State:
-        numbers = {name: np.asarray(value) for name, value in vars(self._temperature).items()}
-        return {**super().get_state(), "temperature": numbers}
+        numbers = map(np.array, self.storage.get(self._temperature).tolist())
+        return {**super().get_state(), "temperature": dict(zip(_TEMPERATURE, numbers))}
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
-        vars(self._temperature).update({name: float(value) for name, value in state["temperature"].items()})
-
-
-class _Temperature:
-    """The weight of the entropy. Adam moves its logarithm."""
-
-    def __init__(self, value: float) -> None:
-        self.log, self.mean, self.square, self.steps = math.log(value), 0.0, 0.0, 0.0
-
-    @property
-    def value(self) -> float:
-        return math.exp(self.log)
-
-    def step(self, gradient: float, rate: float) -> None:
-        self.steps += 1
-        self.mean += 0.1 * (gradient - self.mean)
-        self.square += 0.001 * (gradient**2 - self.square)
-        deviation = math.sqrt(self.square / (1 - 0.999**self.steps)) + 1e-8
-        self.log -= rate * self.mean / (1 - 0.9**self.steps) / deviation
+        self._temperature[:] = self.storage.put(
+            np.array([state["temperature"][name] for name in _TEMPERATURE])
+        )

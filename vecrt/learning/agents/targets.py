@@ -14,25 +14,6 @@ def discounted_returns(
     return returns, carried
 
 
-def multi_step(
-    next_rows: np.ndarray, rewards: np.ndarray, discounts: np.ndarray, goes_on: np.ndarray, steps: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Join each step with up to `steps` - 1 later ones, and return the three (T, N) arrays for those.
-
-    `goes_on`, (T - 1, N), says whether the next step belongs to the same episode.
-    """
-    single = joined = next_rows, rewards, discounts
-    for _ in range(steps - 1):
-        later = [each[1:] for each in joined]
-        longer = later[0], rewards[:-1] + discounts[:-1] * later[1], discounts[:-1] * later[2]
-        first, second, third = (
-            np.vstack([np.where(goes_on, long, short[:-1]), short[-1:]])
-            for long, short in zip(longer, single)
-        )
-        joined = first, second, third
-    return joined
-
-
 def sequences(valid: np.ndarray, starts: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
     """Cut the valid steps into runs of up to `longest`, each of one env and one episode.
 

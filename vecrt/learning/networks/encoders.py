@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from vecrt.batching.concatenation import join, stack
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import Leaf
-from vecrt.learning.agents.normalization import is_image, lies_under
 from vecrt.learning.networks.tensors import as_tensor, pool, to_tensors
+from vecrt.learning.parameters import NetworkParameters
+from vecrt.learning.pictures import Picture, guess, lies_under, path_of
+from vecrt.system.extras import needed
 
 WIDTH = 64
 _EMBEDDING = 16
@@ -48,12 +50,12 @@ class Embedded(nn.Module):
 
 
 class Convolved(nn.Module):
-    """Images. The two longest axes are the height and the width, and the others become channels."""
+    """Pictures."""
 
-    def __init__(self, space: spaces.Box) -> None:
+    def __init__(self, space: spaces.Box, picture: Picture) -> None:
         super().__init__()
         shape = space.shape
-        sides = sorted(np.argsort(shape, kind="stable")[-2:].tolist())
+        sides = picture.sides
         self._order = [
             0,
             *(axis + 1 for axis in range(len(shape)) if axis not in sides),
@@ -62,7 +64,7 @@ class Convolved(nn.Module):
         height, width = (shape[axis] for axis in sides)
         channels = math.prod(shape) // (height * width)
         self._shape = channels, height, width
-        self._scale = 1 / 255 if space.dtype == np.uint8 else 1.0
+        self._scale = picture.scale
         layers: list[nn.Module]
         if min(height, width) >= 36:  # The network of Mnih et al., 2015.
             layers = [nn.Conv2d(channels, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()]
@@ -79,18 +81,19 @@ class Convolved(nn.Module):
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, self.size), nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(
-            images.permute(self._order).reshape(images.shape[0], *self._shape).float() * self._scale
-        )
+        images = images.permute(self._order).reshape(images.shape[0], *self._shape)
+        if self.training and min(self._shape[1:]) >= 36:  # A gradient step then takes a third less time.
+            images = images.contiguous(memory_format=torch.channels_last)
+        return self.layers(images.float() * self._scale)
 
 
 class Pooled(nn.Module):
     """A Sequence, as a set: its items are encoded alike and pooled, and its length is added."""
 
-    def __init__(self, space: spaces.Sequence, name: str, graph_layers: int) -> None:
+    def __init__(self, space: spaces.Sequence, name: str, settings: NetworkParameters) -> None:
         super().__init__()
         self._stacked = space.stack
-        self.items = Joined(space.feature_space, f"{name}[...]", graph_layers)
+        self.items = Joined(space.feature_space, f"{name}[...]", settings)
         self.layer = nn.Linear(self.items.size, WIDTH)
         self.size = 2 * WIDTH + 1
 
@@ -108,14 +111,23 @@ class Pooled(nn.Module):
 
 
 class Joined(nn.Module):
-    """Any space: the features of its leaves side by side, and those of the nodes if it has one graph."""
+    """Any space: the features of its leaves side by side, and those of the nodes if it has one graph.
+
+    `pictures` is given for the observation itself, whose parts `settings` may name.
+    """
 
     def __init__(
-        self, space: spaces.Space[Any], name: str, graph_layers: int, ignore: Sequence[str] | None = None
+        self,
+        space: spaces.Space[Any],
+        name: str,
+        settings: NetworkParameters,
+        pictures: Sequence[Picture | None] | None = None,
     ) -> None:
         super().__init__()
         self.layout = Layout(space, name)
-        paths = [".".join(map(str, leaf.path)) for leaf in self.layout.leaves]
+        ignore = None if pictures is None else settings.ignore
+        pictures = pictures or [guess(leaf.space, settings.guess_by) for leaf in self.layout.leaves]
+        paths = [path_of(leaf) for leaf in self.layout.leaves]
         self._positions = list(range(len(paths)))
         for ignored in ignore or ():
             covered = [at for at, leaf in enumerate(self.layout.leaves) if lies_under(leaf, ignored)]
@@ -127,7 +139,7 @@ class Joined(nn.Module):
         modules = []
         for position in self._positions:
             try:
-                modules.append(_encoder_for(self.layout.leaves[position], graph_layers))
+                modules.append(_encoder_for(self.layout.leaves[position], pictures[position], settings))
             except TypeError as error:
                 if ignore is None:
                     raise
@@ -150,19 +162,22 @@ class Joined(nn.Module):
         return joined, graphs[0] if len(graphs) == 1 else None
 
 
-def _encoder_for(leaf: Leaf, graph_layers: int) -> Any:
+def _encoder_for(leaf: Leaf, picture: Picture | None, settings: NetworkParameters) -> Any:
     space = leaf.space
-    if isinstance(space, spaces.Box) and is_image(space):
-        return Convolved(space)
+    if isinstance(space, spaces.Box) and picture:
+        return Convolved(space, picture)
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return Flat(space)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Embedded(space)
     if isinstance(space, spaces.Sequence):
-        return Pooled(space, leaf.name, graph_layers)
+        return Pooled(space, leaf.name, settings)
     if isinstance(space, spaces.Graph):
-        from vecrt.learning.networks.graphs import MessagePassing  # torch-geometric takes seconds to import.
+        with needed("torch", "Graph"):  # torch-geometric takes seconds to import.
+            from vecrt.learning.networks.graphs import MessagePassing
 
-        edges = None if space.edge_space is None else Joined(space.edge_space, f"{leaf.name}.edges", 0)
-        return MessagePassing(Joined(space.node_space, f"{leaf.name}.nodes", 0), edges, graph_layers, WIDTH)
+        edges = None if space.edge_space is None else Joined(space.edge_space, f"{leaf.name}.edges", settings)
+        return MessagePassing(
+            Joined(space.node_space, f"{leaf.name}.nodes", settings), edges, settings.graph_layers, WIDTH
+        )
     raise TypeError(f"{leaf.name} is a {type(space).__name__}, which has no encoder")

@@ -1,11 +1,10 @@
 """An encoder with the heads that an algorithm needs."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from vecrt.learning.agents.actions import ILLEGAL, Actions
 from vecrt.learning.networks.memory import Recurrent
@@ -23,23 +22,17 @@ class Perceptron(nn.Module):
             nn.init.orthogonal_(layer.weight, gain if layer is layers[-1] else math.sqrt(2))
             nn.init.zeros_(layer.bias)
         self.layers = nn.ModuleList(layers)
-        self._activation = getattr(torch, f"{settings.activation}_")  # In place.
-        # Calling a module costs about as much as a small layer's arithmetic.
-        self._weights = [(layer.weight, layer.bias) for layer in layers]
-
-    def train(self, mode: bool = True) -> Self:
-        """The layers have no mode, and SAC changes it four times in a gradient step."""
-        self.training = mode
-        return self
+        self._activation = getattr(torch, settings.activation)
 
     def forward(self, values: Tensor) -> Tensor:
-        for weight, bias in self._weights[:-1]:
-            values = self._activation(functional.linear(values, weight, bias))
-        return functional.linear(values, *self._weights[-1])
+        *hidden, last = self.layers._modules.values()
+        for layer in hidden:
+            values = self._activation(layer(values))
+        return last(values)
 
 
 class Model(nn.Module):
-    """Returns `Architecture.predict`'s outputs for a `head`, given the size of an action."""
+    """Returns `Architecture.predict`'s outputs for a `head`, and the "features"."""
 
     def __init__(
         self, encoder: nn.Module, example: Any, head: Head, actions: Actions, settings: NetworkParameters
@@ -55,6 +48,7 @@ class Model(nn.Module):
         size = features.shape[1]
         self.memory = Recurrent(settings.memory, size, settings.memory_size) if settings.memory else None
         size += settings.memory_size if settings.memory else 0
+        self.feature_size = size
         if head == "critic":
             self.critics = nn.ModuleList(Perceptron(size + self._reals, 1, 1.0, settings) for _ in range(2))
             return
@@ -80,20 +74,24 @@ class Model(nn.Module):
             else:
                 recalled = self.memory(features, states, lengths)
             features = torch.cat([features, recalled], 1)
+        outputs["features"] = features
         if self._head == "critic":
-            features = torch.cat([features, actions], 1)
-            return {"q_values": torch.cat([critic.forward(features) for critic in self.critics], 1)}
-        scores = self._score_nodes(features, *graph) if self._per_node else self.scores.forward(features)
+            joined = torch.cat([features, actions], 1)
+            return outputs | {"q_values": torch.cat([critic(joined) for critic in self.critics], 1)}
+        scores = self._score_nodes(features, *graph) if self._per_node else self.scores(features)
         if self._head == "actor":
-            return {"means": scores[:, : self._reals], "log_stds": scores[:, self._reals :].clamp(-20, 2)}
+            return outputs | {
+                "means": scores[:, : self._reals],
+                "log_stds": scores[:, self._reals :].clamp(-20, 2),
+            }
         if self.values is None:
-            return {"q_values": scores}
+            return outputs | {"q_values": scores}
         if self._logits:
             outputs["logits"] = scores[:, : self._logits] if self._reals else scores
         if self.log_stds is not None:
             outputs["means"] = scores[:, self._logits :] if self._logits else scores
             outputs["log_stds"] = self.log_stds.expand_as(outputs["means"])
-        return outputs | {"values": self.values.forward(features).squeeze(1)}
+        return outputs | {"values": self.values(features).squeeze(1)}
 
     def _score_nodes(self, features: Tensor, nodes: Tensor, offsets: Tensor) -> Tensor:
         """Column k is the score of each graph's node k, and illegal where there is none."""
@@ -102,6 +100,6 @@ class Model(nn.Module):
             raise ValueError(
                 f"a graph has {int(counts.max())} nodes, but there are only {self._logits} actions"
             )
-        scores = self.scores.forward(torch.cat([nodes, features.repeat_interleave(counts, 0)], 1))
+        scores = self.scores(torch.cat([nodes, features.repeat_interleave(counts, 0)], 1))
         present = torch.arange(self._logits, device=counts.device) < counts[:, None]
         return scores.new_full(present.shape, ILLEGAL).masked_scatter(present, scores)

@@ -14,7 +14,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf, Leaf
 from vecrt.learning.agents.actions import ILLEGAL, Actions, Part
 from vecrt.learning.agents.agent import Agent
-from vecrt.learning.agents.normalization import CLIP
+from vecrt.learning.agents.normalization import CLIP, Scale
 from vecrt.learning.networks.architecture import TorchArchitecture
 
 
@@ -25,7 +25,7 @@ def _name(root: str, leaf: Leaf) -> str:
 class _Policy(nn.Module):
     """Takes the `examples`' values in their order, and returns those of `outputs`."""
 
-    def __init__(self, agent: Agent, network: TorchArchitecture) -> None:
+    def __init__(self, agent: Agent, network: TorchArchitecture, wrapper: Scale | None) -> None:
         super().__init__()
         self.model = copy.deepcopy(network.model)
         for parameter in self.model.parameters():
@@ -33,6 +33,7 @@ class _Policy(nn.Module):
         self._layout, self.actions = Layout(network.spaces.observation), Actions(network.spaces.action)
         self._is_squashed = agent.parameters.algorithm.heads["main"] == "actor"
         self._scales = {at: (torch.tensor(mean), torch.tensor(x)) for at, mean, x in agent.normalizer.scales}
+        self._wrapper = wrapper and (torch.tensor(wrapper.mean), torch.tensor(wrapper.factor))
         self._used = {at: x for at, x in enumerate(self._layout.leaves) if agent.normalizer.is_used(x)}
         examples = {}
         for leaf in self._used.values():
@@ -56,10 +57,18 @@ class _Policy(nn.Module):
         parts = dict(zip(self._used, inputs))
         return self._layout.build([parts.get(at) for at in range(len(self._layout.leaves))])
 
+    def wrapped(self, observations: Tensor) -> Tensor:
+        """As the run's `NormalizeObservation` would return them."""
+        if not self._wrapper:
+            return observations
+        return ((observations.double() - self._wrapper[0]) * self._wrapper[1]).float()
+
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         named, parts = dict(zip(self.examples, inputs)), dict(zip(self._used, inputs))
+        if self._wrapper:
+            parts[0] = self.wrapped(parts[0])
         for position, (mean, scale) in self._scales.items():
-            parts[position] = ((parts[position] - mean) * scale).float().clamp(-CLIP, CLIP)
+            parts[position] = ((parts[position].to(mean.dtype) - mean) * scale).float().clamp(-CLIP, CLIP)
         outputs, sizes = self.model(self.observations(parts.values()), named.get("state")), self.actions.sizes
         choices = None
         if sizes:
@@ -85,6 +94,7 @@ class _Policy(nn.Module):
 
 def _check_faithful(policy: _Policy, agent: Agent) -> None:
     arrays = [tensor.numpy() for tensor in policy.examples.values()]
+    arrays[0] = policy.wrapped(torch.from_numpy(arrays[0])).numpy()
     expected = agent.act(policy.observations(arrays), starts=np.ones(len(arrays[0]), np.bool_))
     with torch.no_grad():
         found = policy(list(policy.examples.values()))
@@ -95,12 +105,13 @@ def _check_faithful(policy: _Policy, agent: Agent) -> None:
         )
 
 
-def to_onnx(agent: Agent) -> bytes:
+def to_onnx(agent: Agent, wrapper: Scale | None, metadata: dict[str, str]) -> bytes:
+    """`wrapper` is applied to the observations first."""
     if not isinstance(agent.network, TorchArchitecture):
         raise TypeError(
             f"only a TorchArchitecture can be exported, and this is a {type(agent.network).__name__}"
         )
-    policy = _Policy(agent, agent.network).eval()
+    policy = _Policy(agent, agent.network, wrapper).eval()
     examples, rows = list(policy.examples.values()), torch.export.Dim("rows")
     _check_faithful(policy, agent)
     log = logging.getLogger("torch.onnx")
@@ -123,4 +134,5 @@ def to_onnx(agent: Agent) -> bytes:
     for given in program.model.graph.inputs:
         if given.shape is None or isinstance(given.shape[0], int):
             raise TypeError("the encoder fixes the batch size: in it, write x.shape[0] in place of len(x)")
+    program.model.metadata_props.update(metadata)
     return program.model_proto.SerializeToString()

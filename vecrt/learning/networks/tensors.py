@@ -1,5 +1,6 @@
 """From a vector env's batch to what a torch module takes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from gymnasium import spaces
 from vecrt.batching.graphs import GraphBatch
 from vecrt.batching.layout import Layout
 from vecrt.batching.packing import GraphPacker
+from vecrt.learning.storage import Storage
 
 
 def as_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    tensor = torch.from_numpy(np.asarray(array, order="C"))
     return tensor if device.type == "cpu" else tensor.to(device)
 
 
@@ -36,3 +38,36 @@ def pool(items: torch.Tensor, owners: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat(
         [empty.scatter_reduce(0, index, items, how, include_self=False) for how in ("mean", "amax")], 1
     )
+
+
+class TensorStorage(Storage):
+    module = torch
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def put(self, array: np.ndarray) -> torch.Tensor:
+        return as_tensor(array, self._device)
+
+    def get(self, array: torch.Tensor) -> np.ndarray:
+        return array.numpy(force=True)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> torch.Tensor:
+        return torch.empty(shape, dtype=_torch_dtype(dtype), device=self._device)
+
+    def cast(self, array: torch.Tensor, dtype: Any) -> torch.Tensor:
+        return array.to(_torch_dtype(dtype))
+
+    def read(self, numbers: Sequence[Any]) -> list[float]:
+        tensors = [number for number in numbers if isinstance(number, torch.Tensor)]
+        fetched = iter(torch.stack(tensors).tolist() if tensors else ())
+        return [next(fetched) if isinstance(number, torch.Tensor) else float(number) for number in numbers]
+
+    def free_bytes(self) -> int:
+        return (
+            torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else super().free_bytes()
+        )
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)

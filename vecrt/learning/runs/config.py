@@ -2,19 +2,23 @@
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from vecrt.learning.runs import names
 from vecrt.learning.runs.settings import ALGORITHMS, hyperparameter_names
 
-_TABLES = ("env_kwargs", "hyperparameters", "vector_kwargs")
+_TABLES = ("env_kwargs", "eval_env_kwargs", "hyperparameters", "vector_kwargs")
 _VECTOR_KEYS = {"num_workers": int, "max_restarts": int, "step_timeout": float}
 _KINDS: dict[str, type] = {
-    **dict.fromkeys(["env", "out", "algo", "mask_key", "architecture"], str),
-    **dict.fromkeys(["steps", "seed", "num_envs", "eval_every", "eval_episodes", "stop_after"], int),
-    **dict.fromkeys(["resume", "exact_resume"], bool),
-    **dict.fromkeys(["wrappers", "log_info"], list),
+    **dict.fromkeys(["env", "out", "algo", "mask_key", "architecture", "init_from"], str),
+    **dict.fromkeys(
+        ["steps", "seed", "num_envs", "eval_every", "eval_episodes", "stop_after", "max_lag"], int
+    ),
+    **dict.fromkeys(["resume", "exact_resume", "eval_in_place", "save_replay"], bool),
+    **dict.fromkeys(["wrappers", "eval_wrappers", "log_info"], list),
     **dict.fromkeys(_TABLES, dict),
     **_VECTOR_KEYS,
 }
@@ -27,17 +31,29 @@ _WORDS = {
     dict: "a table",
 }
 _LARGEST_FILE = 1 << 20
+_DEEPEST_KEY = 32  # The parser's time and memory grow with the square of a key's parts.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_DEEPEST_KEY}}}", re.MULTILINE)
 
 
 def configured(config: str | os.PathLike[str] | None, arguments: dict[str, Any]) -> dict[str, Any]:
     """Those `arguments` that are not None, over the file's. Tables are merged key by key."""
     given = {name: value for name, value in arguments.items() if value is not None}
     found = {} if config is None else _read(Path(config))
+    if not given.get("trust"):
+        _check_harmless(found, given, str(config))
     return (
         found
         | given
         | {name: found[name] | given[name] for name in _TABLES if name in found and name in given}
     )
+
+
+def _check_harmless(found: dict[str, Any], given: dict[str, Any], source: str) -> None:
+    if "env" in found and "env" not in given:
+        names.check_makes_envs(found["env"], source)
+    if "worker_env" in found.get("vector_kwargs", {}):
+        raise ValueError(f"{source} sets `worker_env`, which can make workers load any code: pass --trust")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -46,7 +62,10 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if len(data) > _LARGEST_FILE:
             raise ValueError(f"a config may have at most {_LARGEST_FILE:,} bytes")
-        return _checked(tomllib.loads(data.decode("utf-8-sig")))
+        text = data.decode("utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise ValueError(f"a key may have at most {_DEEPEST_KEY} parts")
+        return _checked(tomllib.loads(text))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} must be saved as UTF-8: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -87,7 +106,7 @@ def _checked(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _advice(name: str) -> str:
-    if any(name in hyperparameter_names(algo) for algo in ALGORITHMS):
+    if any(name in hyperparameter_names(algo) for algo in ALGORITHMS.values()):
         return "it belongs under [hyperparameters]"
     close = difflib.get_close_matches(name, _KINDS, 1)
     return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(_KINDS)}"

@@ -1,51 +1,31 @@
-"""Loading a run, and measuring its return."""
+"""Measuring a run's return, afterwards and during training."""
 
-import dataclasses
+import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from vecrt.acting.policy import Context, Policy
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
-from vecrt.learning.runs import names
-from vecrt.learning.runs.folder import BEST, CHECKPOINT, RunFolder, is_finite
-from vecrt.learning.runs.infos import own_reports
-from vecrt.learning.runs.run import Run, saving_if_possible
-from vecrt.learning.runs.settings import Parts, Settings, make_agent
-from vecrt.learning.runs.trainers import Job
+from vecrt.learning.runs import names, scoring, seeding, watching
+from vecrt.learning.runs.folder import BEST, is_finite
+from vecrt.learning.runs.loading import Stored
+from vecrt.learning.runs.parts import Parts
+from vecrt.learning.runs.run import Loop, Run, saving_if_possible
 from vecrt.supervisor.options import check_count
 from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory
 
-# Fixed, since the size of a batch can change a network's outputs in the last digit.
-_ENVS = 16
+# Not by the machine's cores, since the size of a batch can change a network's outputs in the last digit.
+_MOST_ENVS = 16
 _MAX_STEPS = 100_000
 # Away from the seeds of training and from those that `evaluate` starts with, so that it is a fair test.
 _SEED_IN_TRAINING = 2**30 + 2**29
-
-
-def load_agent(
-    run: str | os.PathLike[str],
-    spaces: SpacesDefinition,
-    *,
-    architecture: ArchitectureFactory | str | None = None,
-    device: str = "auto",
-    best: bool = False,
-) -> Agent:
-    """Return a run's agent, for envs that have `spaces`. `agent.act(observations)` gives its actions."""
-    folder = RunFolder(run)
-    settings = folder.read_settings()
-    settings = dataclasses.replace(settings, hyperparameters={**settings.hyperparameters, "device": device})
-    state = folder.read_checkpoint(BEST if best else CHECKPOINT)
-    agent = make_agent(Parts(architecture=architecture).network(settings), settings.parameters(), spaces)
-    agent.set_state(state)
-    return agent
 
 
 def evaluate(
@@ -54,7 +34,9 @@ def evaluate(
     *,
     seed: int = 0,
     max_steps: int = _MAX_STEPS,
+    num_envs: int | None = None,
     num_workers: int | None = None,
+    trust: bool = False,
     best: bool = False,
     sample: bool = False,
     video: str | os.PathLike[str] | None = None,
@@ -63,52 +45,51 @@ def evaluate(
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Wrapper | str] | None = None,
     architecture: ArchitectureFactory | str | None = None,
+    algo: type[Agent] | str | None = None,
 ) -> dict[str, Any]:
     """Play `episodes` episodes with a run's best actions. Episode k starts from the seed `seed + k`.
 
     Returns "mean_return", "std_return", "mean_length", "episodes", and the lists "returns" and "lengths".
     Envs that report them add "env_return", "env_length" and "success_rate". With several agents, an
-    episode's return is the mean of theirs.
+    episode's return is the mean of those that played.
 
     Args:
         max_steps: An episode is cut after these.
+        num_envs: By default as many as the run had, and at most 16.
+        trust: Let the run name any function as its env.
         best: Take the best checkpoint of `eval_every`, and not the last.
         sample: Draw the actions from the policy.
         video: A folder for one video of each episode.
         wrapper: One or several to add, outside the run's own.
 
-    The last four arguments replace the run's own.
+    The last five arguments replace the run's own.
     """
     for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
         check_count(name, value, least, optional=False)
-    settings = RunFolder(run).read_settings()
+    check_count("num_envs", num_envs, 1)
     if video is not None and not callable(env):
         env_kwargs = {"render_mode": "rgb_array", **(env_kwargs or {})}
+    parts = Parts(
+        env=env,
+        eval_env_kwargs=env_kwargs,
+        eval_wrappers=wrappers,
+        architecture=architecture,
+        algo=algo,
+        trust=trust,
+    )
+    stored = Stored(run, best, parts)
     added = [wrapper] if isinstance(wrapper, str) or callable(wrapper) else wrapper
-    factory = Parts(env, env_kwargs, wrappers).factory(settings)
-    factory = factory_for(factory, [x if callable(x) else names.load_wrapper(x) for x in added], {})
-    with _envs(factory, episodes, {"num_workers": num_workers}) as envs:
-        spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
-        agent = load_agent(run, spaces, architecture=architecture, best=best)
+    factory = factory_for(stored.factory(), [x if callable(x) else names.load_wrapper(x) for x in added], {})
+    count = min(episodes, num_envs or min(stored.settings.num_envs, _MOST_ENVS))
+    stored.classes()  # They import torch, whose generator is then seeded too.
+    with (
+        seeding.seeded(seed),
+        AsyncVectorEnv([factory] * count, graphs="packed", num_workers=num_workers) as envs,
+    ):
+        agent = stored.agent(SpacesDefinition(envs.single_observation_space, envs.single_action_space))
         agent.reseed(seed)
         agent.progress = 1.0  # DQN samples with its final epsilon.
         return _score(agent, envs, range(seed, seed + episodes), max_steps, sample, video)
-
-
-def _envs(factory: Factory, episodes: int, keywords: dict[str, Any]) -> AsyncVectorEnv:
-    return AsyncVectorEnv([factory] * min(episodes, _ENVS), graphs="packed", **keywords)
-
-
-class _Scored(Policy):
-    """An agent on a vector env, where it gets the whole batch each time and keeps its own memory."""
-
-    def __init__(self, agent: Agent, sample: bool) -> None:
-        self._agent = agent
-        self._sample = sample
-
-    def act(self, observations: Any, context: Context) -> Any:
-        starts = context.starts | ~context.active
-        return self._agent.act(observations, context.masks, starts=starts, sample=self._sample)
 
 
 def _score(
@@ -119,28 +100,11 @@ def _score(
     sample: bool = False,
     video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    scenarios = [(seed, None) for seed in seeds]
-    results = run_episodes(
-        envs,
-        _Scored(agent, sample),
-        scenarios,
-        max_steps=max_steps,
-        mask_key=agent.parameters.mask_key,
-        video=video,
+    policy, scenarios = agent if sample else agent.greedy, [(seed, None) for seed in seeds]
+    mask_key = agent.parameters.mask_key
+    return scoring.summarize(
+        run_episodes(envs, policy, scenarios, max_steps=max_steps, mask_key=mask_key, video=video)
     )
-    returns = np.array([np.mean(each.total_reward) for each in results])
-    lengths = [each.length for each in results]
-    reports = [own_reports(each.info[0] if isinstance(each.info, list) else each.info) for each in results]
-    own = {name: [each[name] for each in reports if name in each] for report in reports for name in report}
-    return {
-        "mean_return": float(returns.mean()),
-        "std_return": float(returns.std()),
-        "mean_length": float(np.mean(lengths)),
-        "episodes": len(results),
-        "returns": returns.tolist(),
-        "lengths": lengths,
-        **{name: float(np.mean(values)) for name, values in own.items()},
-    }
 
 
 class Evaluator:
@@ -149,28 +113,64 @@ class Evaluator:
     The best agent has the highest return, by the env's count if it has one.
     """
 
-    def __init__(self, folder: RunFolder, settings: Settings, job: Job) -> None:
-        self._folder, self._settings, self._job, self._steps = folder, settings, job, job.first_step
-        with _envs(job.factory, 1, job.vector_kwargs) as envs:
-            run_episodes(envs, dict, [])  # An env that cannot be evaluated fails now, and not in mid-run.
-        is_there = (folder.path / BEST).exists()
-        self._best = float(folder.read_checkpoint(BEST)["best"]["score"]) if is_there else -math.inf
+    def __init__(self, loop: Loop, factory: Factory, vector_kwargs: dict[str, Any]) -> None:
+        self._loop, self._factory, self._vector_kwargs = loop, factory, vector_kwargs
+        self._steps = loop.metrics.steps
+        is_there = (loop.folder.path / BEST).exists()
+        self._best = float(loop.folder.read_checkpoint(BEST)["best"]["score"]) if is_there else -math.inf
+        self._check_envs()
+
+    def _check_envs(self) -> None:
+        """An env that cannot be evaluated fails now, and not in mid-run."""
+        settings = self._loop.settings
+        if settings.eval_in_place:
+            if settings.eval_env_kwargs or settings.eval_wrappers is not None:
+                raise ValueError(
+                    "`eval_in_place` takes the run's own envs, so it has no env settings of its own"
+                )
+            run_episodes(self._loop.trainer.resting_envs(), self._loop.agent, [])
+            return
+        try:
+            with self._envs(1) as envs:
+                run_episodes(envs, self._loop.agent, [])
+                found, wanted = envs.single_observation_space.shape, self._loop.agent.spaces.observation.shape
+        except Exception as error:
+            error.add_note("This is an env for `eval_every`. If no other can exist, pass `eval_in_place`.")
+            raise
+        if found != wanted:
+            raise ValueError(f"the env for evaluations has observations of the shape {found}, not {wanted}")
+
+    @contextlib.contextmanager
+    def _envs(self, count: int) -> Iterator[AsyncVectorEnv]:
+        loop = self._loop
+        if loop.settings.eval_in_place:
+            with loop.trainer.lend_envs() as envs, watching.evaluating(envs, loop.learned):
+                yield envs
+            return
+        loop.trainer.resting_envs()  # No other thread may work while workers are forked.
+        factory = watching.watched(self._factory, loop.learned, evaluates=True)
+        with (
+            seeding.seeded(_SEED_IN_TRAINING),
+            AsyncVectorEnv([factory] * count, graphs="packed", **self._vector_kwargs) as envs,
+        ):
+            yield envs
 
     def __call__(self, run: Run) -> None:
-        settings, before, self._steps = self._settings, self._steps, run.steps
+        loop, settings = self._loop, self._loop.settings
+        before, self._steps = self._steps, run.steps
         assert settings.eval_every
         if run.steps // settings.eval_every == before // settings.eval_every and run.steps < settings.steps:
             return
-        with _envs(self._job.factory, settings.eval_episodes, self._job.vector_kwargs) as envs:
+        with self._envs(min(settings.eval_episodes, settings.num_envs, _MOST_ENVS)) as envs:
             result = _score(
                 run.agent, envs, range(_SEED_IN_TRAINING, _SEED_IN_TRAINING + settings.eval_episodes)
             )
         for name, value in result.items():
             if isinstance(value, float):
                 run.log(f"eval/{name}", value)
-        state, score = run.agent.get_state(), result.get("env_return", result["mean_return"])
+        state, score = loop.policy_state(), result.get("env_return", result["mean_return"])
         if score > self._best and is_finite(state):
             best = {"score": np.asarray(score), "steps": np.asarray(run.steps)}
-            with saving_if_possible(self._folder):
-                self._folder.write_checkpoint(state | {"best": best}, BEST)
+            with saving_if_possible(loop.folder):
+                loop.folder.write_checkpoint(state | {"best": best}, BEST)
                 self._best = score

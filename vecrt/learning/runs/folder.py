@@ -13,15 +13,18 @@ from typing import IO, Any
 import cloudpickle
 import filelock
 import numpy as np
+import pydantic_core
 import safetensors.numpy
 
 from vecrt.learning.agents.agent import State
 from vecrt.learning.runs import migrations
-from vecrt.learning.runs.settings import Settings, validated
+from vecrt.learning.runs.settings import ALGORITHMS, Settings, validated
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT, BEST = "checkpoint.safetensors", "best.safetensors"
 _SETTINGS, _EXACT, _LOCK, _DIGEST = "run.json", "exact-resume.zip", ".lock", "sha256"
+_REPLAY = "replay.npz"
+_LARGEST_SETTINGS = 1 << 20
 
 
 class FolderTaken(FileExistsError):
@@ -133,12 +136,35 @@ class RunFolder:
 
     def write_settings(self, settings: Settings) -> None:
         fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
-        self.write(_SETTINGS, json.dumps(fields, indent=2).encode() + b"\n")
+        data = json.dumps(fields, indent=2, default=pydantic_core.to_jsonable_python).encode() + b"\n"
+        if len(data) > _LARGEST_SETTINGS:
+            raise ValueError(
+                f"the settings take {len(data):,} bytes, and {_SETTINGS} may have {_LARGEST_SETTINGS:,}"
+            )
+        self.write(_SETTINGS, data)
+
+    def write_replay(self, arrays: dict[str, Any]) -> None:
+        with replacing(self.path / _REPLAY) as file:
+            np.savez(file, **arrays)
+
+    def read_replay(self) -> dict[str, np.ndarray] | None:
+        path = self.path / _REPLAY
+        if not path.exists():
+            return None
+        try:
+            with np.load(path, allow_pickle=False) as archive:
+                return dict(archive)
+        except (ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise ValueError(
+                f"{path} is damaged ({error}): remove it to go on with an empty buffer"
+            ) from None
 
     def read_settings(self) -> Settings:
         path = self.path / _SETTINGS
         if not path.is_file():
             raise FileNotFoundError(f"there is no run in {self.path}: it has no {_SETTINGS}")
+        if path.stat().st_size > _LARGEST_SETTINGS:
+            raise ValueError(f"{path} is too large: it may have at most {_LARGEST_SETTINGS:,} bytes")
         try:
             fields = json.loads(path.read_bytes())
             version = fields.get("format_version") if isinstance(fields, dict) else None
@@ -148,7 +174,12 @@ class RunFolder:
                 known = {"format_version", *(field.name for field in dataclasses.fields(Settings))}
                 if unknown := sorted(fields.keys() - known):
                     raise ValueError(f"it has the unknown key {unknown[0]!r}")
-                return validated(Settings, fields).spelled_out()
+                settings = validated(Settings, migrations.settings_fields(fields, version))
+                return (
+                    settings.spelled_out(ALGORITHMS[settings.algo])
+                    if settings.algo in ALGORITHMS
+                    else settings
+                )
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
         raise ValueError(

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 
 from vecrt.learning.agents.agent import State
 from vecrt.learning.runs.folder import RunFolder
-from vecrt.learning.runs.settings import Settings
+from vecrt.learning.runs.scoring import SUCCESS, is_reported, mean_of
+from vecrt.learning.runs.settings import ALGORITHMS, Settings
 from vecrt.learning.runs.tensorboard import EventLog
 from vecrt.learning.runs.trainers import Update
 
@@ -25,11 +26,16 @@ def steps_done(state: State) -> int:
     return int(state["metrics"]["steps"].max(initial=0)) if "metrics" in state else 0
 
 
+def _algorithm(settings: Settings) -> str:
+    name = settings.algo or "custom algorithm"
+    return name.upper() if name in ALGORITHMS else name
+
+
 class Metrics:
     """Counts steps and episodes. A figure of episodes is the mean over the last 100."""
 
     def __init__(self, folder: RunFolder, settings: Settings, state: State) -> None:
-        self._folder, self._title = folder, f"{settings.env or 'custom env'}, {settings.algo.upper()}"
+        self._folder, self._title = folder, f"{settings.env or 'custom env'}, {_algorithm(settings)}"
         self._interval = settings.steps / _MOST_ROWS
         saved = state.get("metrics", {})
         self._rows = [dict(zip(saved, row)) for row in zip(*[column.tolist() for column in saved.values()])]
@@ -41,6 +47,7 @@ class Metrics:
             self._windows[name].extend([self._last[name]] * min(self._episodes, _WINDOW))
         for name, values in state.get("windows", {}).items():
             self._windows[name] = deque(values.tolist(), _WINDOW)
+        self._has_success = SUCCESS in self._last
         self._losses: dict[str, float] = {}
         self._logged: dict[str, float] = {}  # Since the last row.
         shown = {name: getattr(settings, name) for name in ("env", "algo", "steps", "seed", "num_envs")}
@@ -49,14 +56,14 @@ class Metrics:
         )
 
     def add(self, update: Update) -> None:
-        for experience in update.experiences:
+        for experience, reports, _ in update.collected:
             self.steps += experience.transitions
             self._episodes += len(experience.episode_returns)
             self._windows["mean_return"].extend(experience.episode_returns.tolist())
             self._windows["mean_length"].extend(experience.episode_lengths.tolist())
-        for reports in update.reports:
             for name, values in reports.items():
                 self._windows[name].extend(values)
+                self._has_success = self._has_success or (name == SUCCESS and is_reported(values))
         self._losses = {f"train/{name}": value for name, value in update.losses.items()}
 
     def log(self, name: str, value: float) -> None:
@@ -68,7 +75,9 @@ class Metrics:
         seconds = monotonic() - self._began
         steps, gap = self.steps - self._last["steps"], seconds - self._last["seconds"]
         rate = steps / gap if steps and gap > 0 else self._last["steps_per_second"]
-        means = {name: sum(each) / len(each) if each else math.nan for name, each in self._windows.items()}
+        means = {name: mean_of(name, each) for name, each in self._windows.items()}
+        if not self._has_success:
+            means.pop(SUCCESS, None)
         counts = dict(zip(_COLUMNS, [self.steps, seconds, rate, self._episodes]))
         return counts | means | self._losses | self._logged
 

@@ -1,4 +1,4 @@
-"""Reading the `exact-resume.zip` of vecrt 0.2, whose pickles name two classes that are gone."""
+"""Reading the settings of formats 1 and 2, and their exact resumes, which name classes that are gone."""
 
 import pickle
 from typing import Any, NamedTuple
@@ -9,6 +9,22 @@ from vecrt.acting.counting import EpisodeCounter
 from vecrt.acting.state import Carried
 from vecrt.batching import events
 from vecrt.batching.batch import Batch
+from vecrt.batching.concatenation import take
+from vecrt.batching.layout import Layout
+from vecrt.learning.agents.agent import Agent
+from vecrt.learning.agents.off_policy import OffPolicyAgent
+from vecrt.learning.agents.replay import Transitions
+
+
+def settings_fields(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    """An older run keeps the scaling and the layout that it was trained with."""
+    given = fields.get("hyperparameters", {})
+    if version >= 3 or not isinstance(given, dict):
+        return fields
+    then: dict[str, Any] = {"guess_by": "dtype"}
+    if fields.get("algo", "ppo") == "ppo" and given.get("normalize_rewards", True):
+        then["reward_clip"] = 10.0
+    return fields | {"hyperparameters": then | given}
 
 
 class View(NamedTuple):
@@ -20,30 +36,81 @@ class View(NamedTuple):
     rebuilt: Any
 
 
-class Tally:
-    """Each row's episode so far. One whose start was not seen is not `whole`."""
+class Chunk(NamedTuple):
+    """A part of a replay buffer. Each transition leads from `rows` to `next_rows` of `observations`."""
 
-    whole: np.ndarray
-    lengths: np.ndarray
-    returns: np.ndarray
+    observations: Any
+    masks: Any
+    rows: np.ndarray
+    next_rows: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    discounts: np.ndarray
+
+
+class Attributes:
+    """Any other object, with the attributes that it had."""
+
+
+_THEN = {
+    "vecrt.batching.rollouts.View": View,
+    "vecrt.batching.rollouts.Tally": Attributes,
+    "vecrt.learning.agents.memory.Memory": Attributes,
+    "vecrt.learning.agents.ppo._Carried": Attributes,
+    "vecrt.learning.agents.replay.Replay": Attributes,
+    "vecrt.learning.agents.replay.Transitions": Chunk,
+}
 
 
 class Unpickler(pickle.Unpickler):
+    """Today's files have none of these classes."""
+
     def find_class(self, module: str, name: str) -> Any:
-        if module == "vecrt.batching.rollouts" and name in ("View", "Tally"):
-            return View if name == "View" else Tally
-        return super().find_class(module, name)
+        return _THEN.get(f"{module}.{name}") or super().find_class(module, name)
 
 
-def collector_transient(values: tuple[Any, ...], mask_key: str | None, has_agents: bool) -> tuple[Any, ...]:
+def collector_transient(values: tuple[Any, ...], agent: Agent, has_agents: bool) -> tuple[Any, ...]:
     """Return a `Collector.transient` of any version in today's form."""
     if not isinstance(values[0], View):
         return values
-    view, tally, starts, agents_carried = values
+    view, tally, starts, of_ppo = values
     size = len(starts)
     found = starts * np.uint8(events.FRESH | events.VOID) | ~view.acting * np.uint8(events.IDLE)
     no_flags = np.zeros(size, np.bool_)
     last = Batch(slice(0, size), view.observations, np.zeros(size), no_flags, no_flags, found, {})
     counter = EpisodeCounter(size, has_agents)
     counter.take_up(tally.returns, np.where(tally.whole, tally.lengths, np.nan))
-    return last, counter, Carried(stale=no_flags.copy(), mask_key=mask_key, masks=view.masks), agents_carried
+    carried = Carried(stale=no_flags.copy()).for_call(agent, agent.parameters.mask_key)
+    carried.masks = view.masks
+    if of_ppo is not None and of_ppo.memory is not None:
+        carried.state = of_ppo.memory._states
+    return last, counter, carried, of_ppo and {"discounted": of_ppo.discounted}
+
+
+def agent_transient(values: dict[str, Any], agent: Agent) -> dict[str, Any]:
+    """Return an `Agent.transient` of any version in today's form."""
+    if "_rng" not in values:
+        return values
+    if not isinstance(agent, OffPolicyAgent):
+        return {"rng": values["_rng"]}
+    layout = Layout(agent.spaces.observation)
+    for chunk in values["_replay"]._chunks:
+        agent.replay.add(_as_one_step(layout, chunk))
+    return agent.transient | {"rng": values["_rng"], "owed": values["_owed"], "tails": {}}
+
+
+def _as_one_step(layout: Layout, chunk: Chunk) -> Transitions:
+    """Its rewards are summed already, so no transition leads on to another."""
+    count, order = len(chunk.rows), np.concatenate([chunk.rows, chunk.next_rows])
+    return Transitions(
+        observations=take(layout, chunk.observations, order),
+        masks=None if chunk.masks is None else chunk.masks[order],
+        valid=np.ones((1, count), np.bool_),
+        next_rows=count + np.arange(count)[None],
+        actions=chunk.actions[None],
+        rewards=chunk.rewards[None],
+        discounts=chunk.discounts[None],
+        goes_on=np.zeros((1, count), np.bool_),
+        stream=0,
+        number=0,
+    )

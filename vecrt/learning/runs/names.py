@@ -4,15 +4,19 @@ import ast
 import contextlib
 import functools
 import pkgutil
+import re
 from typing import Any
 
 import gymnasium
 
-from vecrt.vector.registry import Wrapper
+from vecrt.vector.registry import Wrapper, find_factory
+
+_LONGEST_LITERAL = 200_000
 
 
 def load_class(name: str, base: type) -> Any:
     """Import `module:Class`, which must be a subclass of `base`."""
+    _refuse_script(name)
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -20,6 +24,29 @@ def load_class(name: str, base: type) -> Any:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ValueError(f"{name!r} is not a subclass of {base.__name__}")
     return found
+
+
+def _refuse_script(name: str) -> None:
+    if "__main__" in re.split("[.:]", name)[1:]:
+        raise ValueError(f"{name!r} is in a package's script, which an import would run")
+
+
+def check_makes_envs(name: str, source: str) -> None:
+    """Raise if `name`, which only the file `source` gives, is a function that might do anything else."""
+    _refuse_script(name)
+    found = find_factory(name)
+    if isinstance(found, str):
+        return
+    if isinstance(found, type):
+        is_game = any(base.__module__.startswith("pettingzoo.") for base in found.__mro__)
+        is_known = is_game or issubclass(found, gymnasium.Env)
+    else:  # PettingZoo's games have `parallel_env`, which one of its own functions makes.
+        is_known = name.endswith(":parallel_env")
+    if not is_known:
+        raise ValueError(
+            f"{source} names {name!r} as its env, and that is not known to make one. If you trust the file, "
+            "pass --trust, or name the env yourself"
+        )
 
 
 def class_name(value: Any, base: type) -> str | None:
@@ -34,8 +61,9 @@ def class_name(value: Any, base: type) -> str | None:
 def literal(value: Any) -> str | None:
     """`value` as a Python literal, if it has one. JSON would turn a tuple into a list."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        if type(parsed := ast.literal_eval(repr(value))) is type(value) and parsed == value:
-            return repr(value)
+        text = repr(value)
+        if len(text) <= _LONGEST_LITERAL and type(parsed := ast.literal_eval(text)) is type(value):
+            return text if parsed == value else None
     return None
 
 

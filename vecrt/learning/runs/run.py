@@ -4,9 +4,8 @@ import contextlib
 import logging
 import math
 import os
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -16,9 +15,12 @@ from rich import progress as bars
 from rich.console import Console
 
 from vecrt.learning.agents.agent import Agent, State
+from vecrt.learning.agents.off_policy import OffPolicyAgent
+from vecrt.learning.runs import seeding, watching
 from vecrt.learning.runs.folder import RunFolder, is_finite
 from vecrt.learning.runs.interrupts import deferred_signals
-from vecrt.learning.runs.metrics import Metrics
+from vecrt.learning.runs.metrics import Metrics, steps_done
+from vecrt.learning.runs.schedule import Schedule
 from vecrt.learning.runs.settings import Settings
 from vecrt.learning.runs.trainers import LocalTrainer, Trainer
 
@@ -49,6 +51,14 @@ class Run:
         """The present values of the columns of `metrics.csv`."""
         return self._loop.metrics.latest()
 
+    @property
+    def envs(self) -> Any:
+        """The vector env, for `set_attr`, `get_attr`, `call` and `apply`. Do not step or reset it.
+
+        With `max_lag`, reading this waits for the rollout that is under way.
+        """
+        return self._loop.trainer.resting_envs()
+
     def log(self, name: str, value: float) -> None:
         """Add a number to the metrics of this step."""
         self._loop.metrics.log(name, value)
@@ -70,45 +80,100 @@ class Run:
 Callback = Callable[[Run], Any]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    """Where a run begins or goes on.
+
+    Attributes:
+        state: The checkpoint's, or that of `init_from`. It is empty for a new agent.
+        exact: What an exact resume has beside that: the trainer's transient state, and the global generators.
+        is_watched: False if the envs' snapshots come from a run of format 2, and so have no `Watch`.
+    """
+
+    state: State
+    schedule: Schedule
+    exact: tuple[Any, Any] | None = None
+    is_watched: bool = True
+    is_exact: bool = False
+    saves_replay: bool = True
+
+
 class Loop:
-    """With `is_exact` it saves only between updates, where its whole state is known."""
+    """For an exact resume it saves only between updates, where its whole state is known."""
 
     def __init__(
-        self, trainer: Trainer, folder: RunFolder, settings: Settings, metrics: Metrics, is_exact: bool
+        self, trainer: Trainer, folder: RunFolder, settings: Settings, metrics: Metrics, start: Start
     ) -> None:
         self.agent, self.folder, self.settings, self.metrics = trainer.agent, folder, settings, metrics
+        self.trainer = trainer
+        self.learned = watching.from_state(start.state)
         self.last_step = settings.steps
-        self._trainer, self._is_exact = trainer, is_exact
+        self._schedule, self._is_watched = start.schedule, start.is_watched
+        self._is_exact, self._saves_replay = start.is_exact, start.saves_replay
         self._is_between = True
+        self._exact_steps = steps_done(start.state)  # Of the last exact save that was tried.
         self._next_save = monotonic() + _SAVE_SECONDS
+        if start.state:
+            self.agent.set_state(start.state)
+        if start.exact:
+            assert isinstance(trainer, LocalTrainer)
+            trainer.set_transient(start.exact[0])
+            seeding.set_generators(start.exact[1])
+        elif isinstance(self.agent, OffPolicyAgent) and metrics.steps:
+            self._load_replay(self.agent)
+
+    def _load_replay(self, agent: OffPolicyAgent) -> None:
+        if arrays := self.folder.read_replay():
+            agent.replay.set_state(arrays)
+        else:
+            logger.warning("%s has no replay buffer, so training goes on with an empty one", self.folder.path)
+
+    def policy_state(self) -> State:
+        """All that it takes to act."""
+        return self.agent.get_state() | watching.to_state(self.learned)
 
     def state(self) -> State:
-        state = self.agent.get_state()
+        state = self.policy_state()
         if not is_finite(state):
             raise FloatingPointError(
                 f"the weights are no longer finite, so {self.folder.path} keeps its last good checkpoint: "
                 "lower learning_rate"
             )
-        return state | self.metrics.get_state()
+        return state | self.metrics.get_state() | self._schedule.to_state()
 
     def save(self) -> None:
+        """The checkpoint comes first, and stands if the larger files do not fit."""
         began, state = monotonic(), self.state()
-        if self._is_exact:
-            assert isinstance(self._trainer, LocalTrainer)
-            self.folder.write_exact((state, self._trainer.get_transient(), _generators()))
-        self.folder.write_checkpoint(state)
+        marker = {"exact": {"earlier_steps": np.asarray(self._exact_steps)}} if self._is_exact else {}
+        self.folder.write_checkpoint(state | marker)
+        self._exact_steps = self.metrics.steps
         self.metrics.publish()
+        if self._is_exact:
+            assert isinstance(self.trainer, LocalTrainer)
+            self.folder.write_exact(
+                (state, self.trainer.get_transient(), seeding.get_generators(), self._is_watched)
+            )
+        if isinstance(self.agent, OffPolicyAgent) and self._saves_replay:
+            try:
+                self.folder.write_replay(self.agent.replay.get_state())
+            except OSError as error:
+                logger.warning("the checkpoint is saved, but not the replay buffer: %s", error)
         self._next_save = monotonic() + max(_SAVE_SECONDS, 10 * (monotonic() - began))
 
-    def take_up(self, transient: Any, generators: Any) -> None:
-        assert isinstance(self._trainer, LocalTrainer)
-        self._trainer.set_transient(transient)
-        random.setstate(generators["random"])
-        np.random.set_state(generators["numpy"])
-        if "torch" in generators:
-            torch = sys.modules["torch"]
-            torch.set_rng_state(generators["torch"])
-            torch.cuda.set_rng_state_all(generators["cuda"][: torch.cuda.device_count()])
+    def _update(self) -> None:
+        self._is_between = False
+        self.agent.progress = self._schedule.progress(self.metrics.steps)
+        self.agent.rate_share = self._schedule.rate_share(self.metrics.steps)
+        try:
+            update = self.trainer.update()
+        except FloatingPointError as error:
+            error.args = (f"{self.settings.env or 'training'}: {error}",)
+            raise
+        self.metrics.add(update)
+        self.learned = (
+            watching.pooled([own for each in update.collected for own in each.learned]) or self.learned
+        )
+        self._is_between = True
 
     def run(self, callbacks: Sequence[Callback], progress: bool) -> None:
         with contextlib.ExitStack() as stack:
@@ -145,13 +210,7 @@ class Loop:
         ) as bar:
             task = bar.add_task("", total=total, completed=metrics.steps)
             while metrics.steps < min(total, self.last_step) and not signals:
-                self._is_between, self.agent.progress = False, metrics.steps / total
-                try:
-                    metrics.add(self._trainer.update())
-                except FloatingPointError as error:
-                    error.args = (f"{self.settings.env or 'training'}: {error}",)
-                    raise
-                self._is_between = True
+                self._update()
                 for callback in callbacks:
                     callback(run)
                 metrics.end_update()
@@ -170,15 +229,6 @@ def saving_if_possible(folder: RunFolder) -> Iterator[None]:
         yield
     except OSError as error:
         logger.warning("training goes on, but %s could not be saved: %s", folder.path, error)
-
-
-def _generators() -> dict[str, Any]:
-    """The global ones, which dropout and envs in this process may use."""
-    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-    if torch := sys.modules.get("torch"):
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        states |= {"torch": torch.get_rng_state(), "cuda": on_gpus}
-    return states
 
 
 def _summary(latest: dict[str, float]) -> str:

@@ -1,27 +1,39 @@
-"""Where a run's experience comes from. `vecrt.cluster` has trainers that spread it over actors."""
+"""Where a run's experience comes from: envs beside the learner, or rollouts collected while it learns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import concurrent.futures
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from vecrt.learning.agents.agent import Agent, Experience
+from vecrt.learning.agents.agent import Agent, Behaviour, Experience
 from vecrt.learning.agents.collector import Collector
+from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.parameters import AgentParameters
-from vecrt.learning.runs import migrations
-from vecrt.learning.runs.infos import InfoLog, Reports
-from vecrt.learning.runs.settings import make_agent
+from vecrt.learning.runs import migrations, watching
+from vecrt.learning.runs.scoring import InfoLog, Reports
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 
+_LAST_STEP_SECONDS = 10.0
+
+
+class Collected(NamedTuple):
+    """One rollout, with what the envs reported, and what each env's wrappers have learned."""
+
+    experience: Experience
+    reports: Reports
+    learned: list[watching.Learned]
+
 
 class Update(NamedTuple):
-    experiences: Sequence[Experience]
+    collected: Sequence[Collected]
     losses: dict[str, float]
-    reports: Sequence[Reports]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """All that it takes to build a run's envs and agent. `first_step` keeps a resumed run's seeds new."""
 
@@ -29,9 +41,14 @@ class Job:
     architecture: ArchitectureFactory
     parameters: AgentParameters
     num_envs: int
-    vector_kwargs: dict[str, Any]
-    first_step: int
+    algorithm: type[Agent] = PPO
+    vector_kwargs: dict[str, Any] = field(default_factory=dict)
+    first_step: int = 0
     log_info: Sequence[str] = ()
+    max_lag: int | None = None
+
+    def make_agent(self, spaces: SpacesDefinition, copy: str = "online") -> Agent:
+        return self.algorithm(self.architecture, self.parameters, spaces, copy)
 
 
 class Trainer(Protocol):
@@ -40,7 +57,17 @@ class Trainer(Protocol):
     def update(self) -> Update:
         """Collect experience and learn from it."""
 
+    def resting_envs(self) -> Any:
+        """Wait for the rollouts that are under way, and return the envs."""
+
+    def lend_envs(self) -> contextlib.AbstractContextManager[AsyncVectorEnv]:
+        """Afterwards training begins new episodes."""
+
     def close(self) -> None: ...
+
+
+def on_one_machine(job: Job) -> Trainer:
+    return LaggingTrainer(job, _Thread(job), job.max_lag) if job.max_lag else LocalTrainer(job)
 
 
 class LocalTrainer:
@@ -48,32 +75,142 @@ class LocalTrainer:
 
     def __init__(self, job: Job, stream: Sequence[int] = ()) -> None:
         self._envs = envs = AsyncVectorEnv([job.factory] * job.num_envs, graphs="packed", **job.vector_kwargs)
+        self._job = job
         try:
             self.spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
-            self.agent = make_agent(job.architecture, job.parameters, self.spaces)
-            seed = self.agent.reseed(job.first_step, *stream)
-            self._log = InfoLog(envs, job.log_info)
-            self._collector = Collector(self._log, seed, job.parameters.mask_key)
+            self.agent = job.make_agent(self.spaces)
+            self._begin_episodes(self.agent.reseed(job.first_step, *stream))
         except BaseException:
             envs.close()
             raise
 
-    def collect(self) -> tuple[Experience, Reports]:
-        return self.agent.collect(self._collector), self._log.take()
+    def _begin_episodes(self, seed: int) -> None:
+        self._log = InfoLog(self._envs, self._job.log_info)
+        self._collector = Collector(self._log, seed, self._job.parameters.mask_key)
+
+    def collect(self) -> Collected:
+        experience = self.agent.collect(self._collector)
+        learned = self._envs.get_attr("learned_moments") if watching.is_watched(self._envs) else ()
+        return Collected(experience, self._log.scorer.take(), list(learned))
 
     def update(self) -> Update:
-        experience, reports = self.collect()
-        return Update([experience], self.agent.learn([experience]), [reports])
+        collected = self.collect()
+        return Update([collected], self.agent.learn([collected.experience]))
+
+    def resting_envs(self) -> AsyncVectorEnv:
+        return self._envs
+
+    @contextlib.contextmanager
+    def lend_envs(self) -> Iterator[AsyncVectorEnv]:
+        yield self._envs
+        self._begin_episodes(int(self.agent.rng.integers(2**30)))
+
+    def cancel(self) -> None:
+        """From another thread: end `collect` before its next step."""
+        self._log.is_cancelled = True
 
     def get_transient(self) -> tuple[Any, ...]:
         """What the next update depends on, beside the agent's state."""
         return self._envs.snapshot(), self._collector.transient, self._log.latest, self.agent.transient
 
     def set_transient(self, values: tuple[Any, ...]) -> None:
-        states, collected, self._log.latest, self.agent.transient = values
+        states, collected, self._log.latest, own = values
         self._envs.restore(states)
-        mask_key, has_agents = self.agent.parameters.mask_key, bool(self._envs.agents)
-        self._collector.transient = migrations.collector_transient(collected, mask_key, has_agents)
+        self.agent.transient = migrations.agent_transient(own, self.agent)
+        self._collector.transient = migrations.collector_transient(
+            collected, self.agent, bool(self._envs.agents)
+        )
 
     def close(self) -> None:
         self._envs.close()
+
+
+class Collectors(Protocol):
+    """Copies of the agent with their envs, which collect apart from the learner, in the order asked."""
+
+    spaces: SpacesDefinition
+
+    def begin(self, behaviour: Behaviour) -> Any:
+        """Ask each for a rollout, and return what stands for this round."""
+
+    def wait(self, round: Any) -> None: ...
+
+    def finish(self, round: Any) -> list[Collected]: ...
+
+    def resting_envs(self) -> Any: ...
+
+    def lend_envs(self) -> contextlib.AbstractContextManager[AsyncVectorEnv]: ...
+
+    def close(self) -> None: ...
+
+
+class LaggingTrainer:
+    """Keeps `max_lag` rounds of rollouts under way while the global copy learns from the oldest."""
+
+    def __init__(self, job: Job, collectors: Collectors, max_lag: int) -> None:
+        self._collectors, self._max_lag = collectors, max_lag
+        self._rounds: deque[Any] = deque()
+        try:
+            self.agent = job.make_agent(collectors.spaces, "global")
+            self.agent.reseed(job.first_step)
+        except BaseException:
+            collectors.close()
+            raise
+
+    def update(self) -> Update:
+        behaviour = self.agent.get_policy()
+        while len(self._rounds) <= self._max_lag:
+            self._rounds.append(self._collectors.begin(behaviour))
+        collected = self._collectors.finish(self._rounds.popleft())
+        return Update(
+            collected, self.agent.learn([each.experience for each in collected]) if collected else {}
+        )
+
+    def resting_envs(self) -> Any:
+        for round in self._rounds:
+            self._collectors.wait(round)
+        return self._collectors.resting_envs()
+
+    def lend_envs(self) -> contextlib.AbstractContextManager[AsyncVectorEnv]:
+        self.resting_envs()
+        return self._collectors.lend_envs()
+
+    def close(self) -> None:
+        self._collectors.close()
+
+
+class _Thread:
+    """`Collectors` on this machine: one copy of the agent, which a thread drives."""
+
+    def __init__(self, job: Job) -> None:
+        if job.vector_kwargs.get("num_workers") == 0:
+            raise ValueError(
+                "with `max_lag` the envs step while the learner works, so they need workers, not 0"
+            )
+        self._trainer = LocalTrainer(job, stream=[0])
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "vecrt-collect")
+        self._last: list[concurrent.futures.Future[Collected]] = []
+        self.spaces = self._trainer.spaces
+        self.resting_envs, self.lend_envs = self._trainer.resting_envs, self._trainer.lend_envs
+
+    def _collect(self, behaviour: Behaviour) -> Collected:
+        self._trainer.agent.set_policy(behaviour)
+        return self._trainer.collect()
+
+    def begin(self, behaviour: Behaviour) -> concurrent.futures.Future[Collected]:
+        self._last = [self._thread.submit(self._collect, behaviour)]
+        return self._last[0]
+
+    def wait(self, round: concurrent.futures.Future[Collected]) -> None:
+        round.result()
+
+    def finish(self, round: concurrent.futures.Future[Collected]) -> list[Collected]:
+        return [round.result()]
+
+    def close(self) -> None:
+        self._trainer.cancel()
+        while concurrent.futures.wait(self._last, _LAST_STEP_SECONDS).not_done:  # An env hangs in its step.
+            for process in self.resting_envs().processes:
+                process.kill()
+        self._thread.shutdown()
+        self._trainer.close()

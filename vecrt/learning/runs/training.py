@@ -4,25 +4,28 @@ import contextlib
 import dataclasses
 import logging
 import os
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from vecrt.learning.agents.agent import Agent, State
+from vecrt.batching.layout import Layout
+from vecrt.learning import pictures
+from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import ArchitectureFactory
+from vecrt.learning.runs import seeding, starting, watching
 from vecrt.learning.runs.config import configured
 from vecrt.learning.runs.evaluation import Evaluator
 from vecrt.learning.runs.folder import RunFolder
 from vecrt.learning.runs.metrics import Metrics, steps_done
+from vecrt.learning.runs.parts import Parts
 from vecrt.learning.runs.run import Callback, Loop
-from vecrt.learning.runs.settings import Parts, Settings, validated
-from vecrt.learning.runs.trainers import Job, LocalTrainer, Trainer
+from vecrt.learning.runs.trainers import Job, LocalTrainer, Trainer, on_one_machine
+from vecrt.learning.runs.versions import with_versions
 from vecrt.supervisor.options import check_count
 from vecrt.vector.registry import Wrapper
 from vecrt.worker.factories import Factory
 
 logger = logging.getLogger("vecrt")
-
-_MAY_CHANGE = ("steps", "device", "eval_every", "eval_episodes", "log_info")
 
 
 def train(
@@ -30,7 +33,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
-    algo: Literal["ppo", "dqn", "sac"] | None = None,
+    algo: type[Agent] | str | None = None,
     steps: int | None = None,
     seed: int | None = None,
     num_envs: int | None = None,
@@ -42,13 +45,20 @@ def train(
     vector_kwargs: dict[str, Any] | None = None,
     eval_every: int | None = None,
     eval_episodes: int | None = None,
+    eval_env_kwargs: dict[str, Any] | None = None,
+    eval_wrappers: Sequence[Wrapper | str] | None = None,
+    eval_in_place: bool | None = None,
     log_info: Sequence[str] | None = None,
+    init_from: str | os.PathLike[str] | None = None,
+    max_lag: int | None = None,
     callbacks: Sequence[Callback] = (),
     stop_after: int | None = None,
     resume: bool | None = None,
     exact_resume: bool | None = None,
+    save_replay: bool | None = None,
+    trust: bool = False,
     progress: bool = False,
-    _trainer: Callable[[Job], Trainer] = LocalTrainer,
+    _trainer: Callable[[Job], Trainer] = on_one_machine,
 ) -> Agent:
     """Train on an env id, or on what a function makes, and return the agent.
 
@@ -56,7 +66,7 @@ def train(
 
     Args:
         config: A TOML file with any of these arguments. Those that are passed here win.
-        algo: "ppo", the default, "dqn" or "sac".
+        algo: "ppo", the default, "dqn" or "sac". Or a subclass of `Agent`, or its `module:Class`.
         steps: Env steps in all, 100,000 by default. Training ends with the update that reaches them.
         seed: 0 by default.
         num_envs: 8 by default.
@@ -66,11 +76,17 @@ def train(
         architecture: A subclass of `Architecture`, or its `module:Class`. `TorchArchitecture` by default.
         vector_kwargs: For `AsyncVectorEnv`, such as `num_workers` or `max_restarts`. They are not stored.
         eval_every: Steps between evaluations on `eval_episodes` episodes, 16 by default. The best is kept.
+        eval_env_kwargs: They go over `env_kwargs` in evaluations, and `eval_wrappers` replace `wrappers`.
+        eval_in_place: Evaluate on the run's own envs, for a simulator that can exist only once.
+        init_from: A run, or its best.safetensors, whose agent this one starts from.
+        max_lag: With 1, the envs collect the next rollout while the agent learns. 0 by default.
         log_info: Info keys whose last value in each episode goes into the metrics.
         callbacks: Functions that get a `Run` after each update.
         stop_after: Pause after this many more steps. The schedules still follow `steps`.
         resume: Go on with the run in `out`, or start it if there is none.
-        exact_resume: `resume`, with the envs, the random numbers and the replay buffer as they were.
+        exact_resume: `resume`, with the envs and the random numbers as they were.
+        save_replay: False leaves the replay buffer out of the run folder.
+        trust: Let the config name any function as its env.
         progress: Show a progress bar.
     """
     arguments = dict(locals())
@@ -81,81 +97,74 @@ def train(
         raise TypeError(f"`train` needs `{name}`, as an argument or in the config")
     folder, is_exact = RunFolder(given.pop("out")), bool(given.pop("exact_resume", False))
     resume, stop_after = given.pop("resume", False) or is_exact, given.pop("stop_after", None)
-    vector_kwargs = given.pop("vector_kwargs", {})
-    if vector_kwargs and vector_kwargs.get("device") is not None:
-        raise ValueError("the learners move batches themselves: set the hyperparameter `device` instead")
-    parts = Parts(*[given.pop(field.name, None) for field in dataclasses.fields(Parts)])
+    vector_kwargs, max_lag = given.pop("vector_kwargs", {}), given.pop("max_lag", None)
+    saves_replay = given.pop("save_replay", True)
+    parts = Parts(**{field.name: given.pop(field.name, None) for field in dataclasses.fields(Parts)})
     check_count("stop_after", stop_after, 1)
+    check_count("max_lag", max_lag, 0)
+    if vector_kwargs.get("device") is not None:
+        raise ValueError("the learners move batches themselves: set the hyperparameter `device` instead")
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError(f"`callbacks` must be a list of functions of a `Run`, got {callbacks!r:.80}")
-    if is_exact and _trainer is not LocalTrainer:
+    if is_exact and _trainer is not on_one_machine:
         raise ValueError("`exact_resume` is for one machine: on Ray the order of rollouts is not repeatable")
+    if is_exact and max_lag:
+        raise ValueError(
+            "`exact_resume` cannot save the rollout that `max_lag` keeps under way: use `resume`"
+        )
     if isinstance(given.get("log_info"), str):
         given["log_info"] = [given["log_info"]]
     given |= parts.described()
-    with folder.claimed(resume) as is_old:
-        settings = _resumed(folder, given) if is_old else validated(Settings, given).spelled_out()
-        state, *rest = _stored(folder, settings, is_exact) if is_old else ({},)
-        job = Job(
-            *(parts.factory(settings), parts.network(settings), settings.parameters(), settings.num_envs),
-            *(vector_kwargs or {}, steps_done(state), settings.log_info),
+
+    with contextlib.ExitStack() as stack:
+        is_old = stack.enter_context(folder.claimed(resume))
+        settings, start = (
+            starting.resumed_run(folder, given, parts, is_exact) if is_old else starting.new_run(given, parts)
         )
-        with (
-            contextlib.closing(_trainer(job)) as trainer,
-            contextlib.closing(Metrics(folder, settings, state)) as metrics,
-        ):
-            loop = Loop(trainer, folder, settings, metrics, is_exact)
-            if is_old:
-                trainer.agent.set_state(state)
-            if rest:
-                loop.take_up(*rest)
-            elif is_exact and isinstance(trainer, LocalTrainer):
-                trainer.get_transient()  # An env that has no snapshots fails now, and not at the first save.
-            evaluators = [Evaluator(folder, settings, job)] if settings.eval_every else []
-            if not is_old:
-                folder.write_checkpoint(trainer.agent.get_state())  # First, so that every run has one.
-            folder.write_settings(settings)
-            if stop_after:
-                loop.last_step = metrics.steps + stop_after
-            loop.run([*evaluators, *callbacks], progress)
-            for key in settings.log_info:
-                if f"info/{key}" not in metrics.latest():
-                    logger.warning("`log_info` names %r, but no finished episode had that in its infos", key)
+        start = dataclasses.replace(start, is_exact=is_exact, saves_replay=saves_replay)
+        first_step = steps_done(start.state)
+        settings = with_versions(settings, first_step)
+        if settings.eval_in_place and _trainer is not on_one_machine:
+            raise ValueError("`eval_in_place` is for one machine: on Ray the run's envs are on the actors")
+        algorithm, factory = parts.algorithm(settings), parts.factory(settings)
+        job = Job(
+            factory=watching.watched(factory, watching.from_state(start.state))
+            if start.is_watched
+            else factory,
+            architecture=parts.network(settings),
+            algorithm=algorithm,
+            parameters=settings.parameters(algorithm),
+            num_envs=settings.num_envs,
+            vector_kwargs=vector_kwargs,
+            first_step=first_step,
+            log_info=settings.log_info,
+            max_lag=max_lag,
+        )
+        stack.enter_context(seeding.seeded(settings.seed, first_step))
+        trainer = stack.enter_context(contextlib.closing(_trainer(job)))
+        rate = {"learning_rate": trainer.agent.parameters.network_wrappers["main"].learning_rate}
+        settings = dataclasses.replace(settings, hyperparameters=settings.hyperparameters | rate)
+        metrics = stack.enter_context(contextlib.closing(Metrics(folder, settings, start.state)))
+        _log_pictures(trainer.agent, progress)
+        loop = Loop(trainer, folder, settings, metrics, start)
+        if is_exact and not start.exact and isinstance(trainer, LocalTrainer):
+            trainer.get_transient()  # An env that has no snapshots fails now, and not at the first save.
+        if settings.eval_every:
+            callbacks = [Evaluator(loop, parts.eval_factory(settings), vector_kwargs), *callbacks]
+        if not is_old:
+            folder.write_checkpoint(loop.policy_state())  # First, so that every run has one.
+        folder.write_settings(settings)
+        if stop_after:
+            loop.last_step = metrics.steps + stop_after
+        loop.run(callbacks, progress)
+        for key in settings.log_info:
+            if f"info/{key}" not in metrics.latest():
+                logger.warning("`log_info` names %r, but no finished episode had that in its infos", key)
     return trainer.agent
 
 
-def _stored(folder: RunFolder, settings: Settings, is_exact: bool) -> tuple[Any, ...]:
-    """The run's state, and for an exact resume the arguments of `Loop.take_up`."""
-    state: State = folder.read_checkpoint()
-    done = steps_done(state)
-    if settings.steps < done and settings.steps != folder.read_settings().steps:
-        raise ValueError(
-            f"the run in {folder.path} has done {done} steps already, and `steps` counts those too: "
-            f"got {settings.steps}"
-        )
-    if is_exact:
-        if (exact := folder.read_exact()) and steps_done(exact[0]) >= done:
-            return exact
-        if done:
-            logger.warning("this resume is not exact: %s was last saved without exact_resume", folder.path)
-    return (state,)
-
-
-def _resumed(folder: RunFolder, given: dict[str, Any]) -> Settings:
-    stored = folder.read_settings()
-    fields = dataclasses.asdict(stored) | given
-    for name in ("hyperparameters", "env_kwargs"):
-        fields[name] = getattr(stored, name) | fields[name]
-    settings = validated(Settings, fields)
-    _check_unchanged(folder, vars(stored), {**vars(settings), "hyperparameters": stored.hyperparameters})
-    settings = settings.spelled_out()
-    _check_unchanged(folder, stored.hyperparameters, settings.hyperparameters)
-    return settings
-
-
-def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    for name, value in wanted.items():
-        if name not in _MAY_CHANGE and value != stored[name]:
-            raise ValueError(
-                f"the run in {folder.path} has {name}={stored[name]!r}, so it cannot resume with {value!r}"
-            )
+def _log_pictures(agent: Agent, is_shown: bool) -> None:
+    for line in pictures.describe(Layout(agent.spaces.observation), agent.network.network_parameters):
+        logger.info("%s", line)
+        if is_shown:
+            print(line, file=sys.stderr)

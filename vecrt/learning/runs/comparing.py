@@ -1,0 +1,135 @@
+"""One metric of several runs, with those that differ only in their seed taken together."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from vecrt.learning.runs.folder import RunFolder, replacing
+
+_NO_DIFFERENCE = ("seed", "versions", "later_versions", "log_info", "eval_every", "eval_episodes", "device")
+_POINTS = 200
+
+
+class Group(NamedTuple):
+    """`values` has a row for each of `seeds`, at the `steps` that all of them have reached."""
+
+    label: str
+    seeds: list[int]
+    steps: np.ndarray
+    values: np.ndarray
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.values.mean(0)
+
+    @property
+    def deviation(self) -> np.ndarray:
+        """That of a sample, which one seed does not have."""
+        return self.values.std(0, ddof=1) if len(self.seeds) > 1 else np.full(len(self.steps), np.nan)
+
+
+def compare(runs: Sequence[str | os.PathLike[str]], metric: str | None = None) -> tuple[str, list[Group]]:
+    """Return the metric's name, and the groups. A folder that is no run stands for the runs in it."""
+    folders = [
+        RunFolder(path) for path in dict.fromkeys(x.resolve() for run in runs for x in _runs_in(Path(run)))
+    ]
+    histories = [folder.read_checkpoint().get("metrics", {}) for folder in folders]
+    metric = metric or ("env_return" if all("env_return" in each for each in histories) else "mean_return")
+    members: dict[str, dict[int, tuple[np.ndarray, np.ndarray]]] = {}
+    for folder, history in zip(folders, histories):
+        is_there = ~np.isnan(history.get(metric, np.zeros(0)))
+        if not is_there.any():
+            raise ValueError(
+                f"{folder.path} has no values of {metric!r}; its metrics are: {', '.join(history)}"
+            )
+        seed, described = folder.read_settings().seed, _described(folder)
+        if seed in members.get(json.dumps(described), {}):  # Then something differs that has no name.
+            described["folder"] = str(folder.path)
+        members.setdefault(json.dumps(described), {})[seed] = (
+            history["steps"][is_there],
+            history[metric][is_there],
+        )
+    labels = _labels([json.loads(key) for key in members])
+    return metric, [_group(label, curves) for label, curves in zip(labels, members.values())]
+
+
+def _runs_in(path: Path) -> list[Path]:
+    found = [path] if RunFolder(path).has_run else [each.parent for each in sorted(path.glob("*/run.json"))]
+    if not found:
+        raise FileNotFoundError(f"there is no run in {path}, nor in the folders in it")
+    return found
+
+
+def _described(folder: RunFolder) -> dict[str, Any]:
+    fields = dataclasses.asdict(folder.read_settings())
+    fields |= fields.pop("hyperparameters")
+    if None in (
+        fields["env"],
+        fields["architecture"],
+        fields["algo"],
+        *fields["wrappers"],
+        *fields["env_kwargs"].values(),
+    ):
+        fields["folder"] = folder.path.parent.name  # What has no name cannot be told apart otherwise.
+    return {name: value for name, value in sorted(fields.items()) if name not in _NO_DIFFERENCE}
+
+
+def _labels(groups: list[dict[str, Any]]) -> list[str]:
+    """The env, the algorithm, and what else tells a group from the others that have those."""
+    labels = []
+    for own in groups:
+        alike = [each for each in groups if (each["env"], each["algo"]) == (own["env"], own["algo"])]
+        differences = [f"{name}={x}" for name, x in own.items() if any(each.get(name) != x for each in alike)]
+        labels.append(" ".join([own["env"] or "custom env", own["algo"] or "custom algorithm", *differences]))
+    return labels
+
+
+def _group(label: str, curves: dict[int, tuple[np.ndarray, np.ndarray]]) -> Group:
+    first, last = (
+        max(steps[0] for steps, _ in curves.values()),
+        min(steps[-1] for steps, _ in curves.values()),
+    )
+    if first > last * 1.05:
+        raise ValueError(
+            f"the runs of {label} have no steps in common: one ends at {last:g}, one begins at {first:g}"
+        )
+    steps = np.linspace(min(first, last), last, _POINTS)
+    return Group(
+        label, sorted(curves), steps, np.array([np.interp(steps, *curves[seed]) for seed in sorted(curves)])
+    )
+
+
+def table(metric: str, groups: Sequence[Group]) -> str:
+    rows = [["runs", "seeds", "steps", metric, "deviation", "lowest", "highest"]]
+    for group in groups:
+        last = group.values[:, -1]
+        figures = group.mean[-1], group.deviation[-1], last.min(), last.max()
+        shown = ["-" if np.isnan(figure) else f"{figure:.5g}" for figure in figures]
+        rows.append([group.label, str(len(group.seeds)), f"{group.steps[-1]:.0f}", *shown])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def plot(metric: str, groups: Sequence[Group], path: Path) -> None:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    lines = []
+    for group in groups:
+        lines += axes.plot(group.steps, group.mean, marker="o", markevery=[-1])
+        low, high = group.mean - group.deviation, group.mean + group.deviation
+        axes.fill_between(group.steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
+    for text in axes.legend(lines, [group.label for group in groups]).get_texts():
+        text.set_parse_math(False)
+    axes.set_xlabel("env steps")
+    axes.set_ylabel(f"{metric}: mean and deviation over seeds", parse_math=False)
+    axes.grid(alpha=0.3)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix.removeprefix(".") or "png", dpi=120)

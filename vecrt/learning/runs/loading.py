@@ -1,0 +1,67 @@
+"""A stored run's agent and env."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from vecrt.learning.agents.agent import Agent
+from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
+from vecrt.learning.runs import watching
+from vecrt.learning.runs.folder import BEST, CHECKPOINT, RunFolder
+from vecrt.learning.runs.parts import Parts
+from vecrt.vector.registry import Wrapper
+from vecrt.worker.factories import Factory
+
+
+class Stored:
+    """A run's settings and checkpoint, read once, since its trainer may replace them at any time."""
+
+    def __init__(self, run: str | os.PathLike[str], best: bool, parts: Parts) -> None:
+        folder = RunFolder(run)
+        self.settings = folder.read_settings()
+        self._state = folder.read_checkpoint(BEST if best else CHECKPOINT)
+        self._parts = parts
+        self.learned = watching.from_state(self._state)
+
+    def factory(self) -> Factory:
+        """Of the envs for an evaluation."""
+        return watching.watched(self._parts.eval_factory(self.settings), self.learned, evaluates=True)
+
+    def classes(self) -> tuple[type[Agent], ArchitectureFactory]:
+        return self._parts.algorithm(self.settings), self._parts.network(self.settings)
+
+    def agent(self, spaces: SpacesDefinition, device: str = "auto") -> Agent:
+        hyperparameters = {**self.settings.hyperparameters, "device": device}
+        algorithm, architecture = self.classes()
+        parameters = dataclasses.replace(self.settings, hyperparameters=hyperparameters).parameters(algorithm)
+        agent = algorithm(architecture, parameters, spaces)
+        agent.set_state(self._state)
+        return agent
+
+
+def load_agent(
+    run: str | os.PathLike[str],
+    spaces: SpacesDefinition,
+    *,
+    architecture: ArchitectureFactory | str | None = None,
+    algo: type[Agent] | str | None = None,
+    device: str = "auto",
+    best: bool = False,
+) -> Agent:
+    """Return a run's agent, for envs that have `spaces`. `agent.act(observations)` gives its actions."""
+    return Stored(run, best, Parts(architecture=architecture, algo=algo)).agent(spaces, device)
+
+
+def load_env(
+    run: str | os.PathLike[str],
+    *,
+    best: bool = False,
+    env: str | Factory | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Wrapper | str] | None = None,
+    trust: bool = False,
+) -> Any:
+    """Return one env as `evaluate` builds it, with the moments that the run's wrappers learned."""
+    parts = Parts(env=env, eval_env_kwargs=env_kwargs, eval_wrappers=wrappers, trust=trust)
+    return Stored(run, best, parts).factory()()

@@ -1,0 +1,106 @@
+"""The settings and the state that a run starts from: new, from another run's agent, or resumed."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from vecrt.learning.agents.agent import State
+from vecrt.learning.runs.folder import CHECKPOINT, RunFolder
+from vecrt.learning.runs.metrics import steps_done
+from vecrt.learning.runs.parts import Parts
+from vecrt.learning.runs.run import Start
+from vecrt.learning.runs.schedule import Schedule
+from vecrt.learning.runs.settings import Settings, validated
+
+logger = logging.getLogger("vecrt")
+
+_MAY_CHANGE = (
+    *("steps", "device", "log_info", "init_from"),
+    *("eval_every", "eval_episodes", "eval_env_kwargs", "eval_wrappers", "eval_in_place"),
+)
+# With other values of these, the same weights would be another policy.
+_OF_THE_WEIGHTS = (
+    *("hidden_sizes", "activation", "graph_layers", "memory", "memory_size", "node_actions"),
+    *("ignore", "parts", "guess_by", "normalize_observations"),
+)
+_OF_ONE_RUN = ("metrics", "windows", "schedule", "exact", "best")
+
+
+def new_run(given: dict[str, Any], parts: Parts) -> tuple[Settings, Start]:
+    if "init_from" in given:
+        settings, state = _from_another(Path(given["init_from"]), given, parts)
+    else:
+        settings, state = _spelled_out(given, parts), {}
+    return settings, Start(state=state, schedule=Schedule(settings.steps))
+
+
+def _spelled_out(fields: dict[str, Any], parts: Parts) -> Settings:
+    settings = validated(Settings, fields)
+    return settings.spelled_out(parts.algorithm(settings))
+
+
+def _from_another(path: Path, given: dict[str, Any], parts: Parts) -> tuple[Settings, State]:
+    """It brings its weights and its moments. The optimizer, the schedules and the metrics begin anew."""
+    folder, file = (
+        (RunFolder(path.parent), path.name)
+        if path.suffix == ".safetensors"
+        else (RunFolder(path), CHECKPOINT)
+    )
+    theirs = folder.read_settings()
+    fixed = {name: theirs.hyperparameters[name] for name in _OF_THE_WEIGHTS if name in theirs.hyperparameters}
+    fields = {"algo": theirs.algo, "architecture": theirs.architecture, **given, "init_from": str(path)}
+    settings = _spelled_out(fields | {"hyperparameters": fixed | given.get("hyperparameters", {})}, parts)
+    for name, value in fixed.items():
+        wanted = settings.hyperparameters[name]
+        if wanted != (tuple(value) if isinstance(value, list) else value):
+            raise ValueError(
+                f"the agent of {path} has {name}={value!r}, so a run with {wanted!r} cannot start from it"
+            )
+    state = folder.read_checkpoint(file)
+    return settings, {
+        name: x for name, x in state.items() if name not in _OF_ONE_RUN and not name.endswith("optimizer")
+    }
+
+
+def resumed_run(
+    folder: RunFolder, given: dict[str, Any], parts: Parts, is_exact: bool
+) -> tuple[Settings, Start]:
+    stored = folder.read_settings()
+    settings = _resumed_settings(folder, stored, given, parts)
+    state = folder.read_checkpoint()
+    done = steps_done(state)
+    if settings.steps < done and settings.steps != stored.steps:
+        raise ValueError(
+            f"the run in {folder.path} has done {done} steps already, and `steps` counts those too: "
+            f"got {settings.steps}"
+        )
+    exact, is_watched = None, True
+    # A kill between the two files leaves the exact one a save behind.
+    least = int(state["exact"]["earlier_steps"]) if "exact" in state else done
+    if is_exact and (found := folder.read_exact()) and steps_done(found[0]) >= least:
+        state, exact, is_watched = found[0], (found[1], found[2]), len(found) > 3 and found[3]
+    elif is_exact and done:
+        logger.warning("this resume is not exact: %s was last saved without exact_resume", folder.path)
+    schedule = Schedule.of(state, stored.steps).with_total(settings.steps, steps_done(state))
+    return settings, Start(state=state, schedule=schedule, exact=exact, is_watched=is_watched)
+
+
+def _resumed_settings(folder: RunFolder, stored: Settings, given: dict[str, Any], parts: Parts) -> Settings:
+    fields = dataclasses.asdict(stored) | given | {"init_from": stored.init_from}
+    for name in ("hyperparameters", "env_kwargs", "eval_env_kwargs"):
+        fields[name] = getattr(stored, name) | fields[name]
+    settings = validated(Settings, fields)
+    _check_unchanged(folder, vars(stored), {**vars(settings), "hyperparameters": stored.hyperparameters})
+    algorithm = parts.algorithm(settings)
+    settings = settings.spelled_out(algorithm)
+    _check_unchanged(folder, stored.spelled_out(algorithm).hyperparameters, settings.hyperparameters)
+    return settings
+
+
+def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    for name, value in wanted.items():
+        if name not in _MAY_CHANGE and value != stored[name]:
+            raise ValueError(
+                f"the run in {folder.path} has {name}={stored[name]!r}, so it cannot resume with {value!r}"
+            )

@@ -1,0 +1,193 @@
+"""What a run needs from inside an env's wrappers: the game's own score, and the moments that they learn."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from vecrt.learning.agents.agent import State
+from vecrt.learning.agents.normalization import Moments
+from vecrt.worker.factories import Factory
+
+Learned = dict[str, Moments]  # By a name such as "obs_rms.0", which counts from the innermost wrapper.
+
+_MARK = "vecrt.watched"
+_SECTION = "wrapper."
+
+
+def watched(factory: Factory, learned: Learned, evaluates: bool = False) -> Factory:
+    """Return a factory whose envs start from `learned`, and have a `Watch` if they need one."""
+    return functools.partial(_make_watched, factory, learned, evaluates)
+
+
+def _make_watched(factory: Factory, learned: Learned, evaluates: bool) -> Any:
+    env = factory()
+    layers = layers_of(env)
+    running = running_moments(layers)
+    for name in learned.keys() - running.keys():
+        if name.startswith("obs_rms"):
+            env.close()
+            raise ValueError(
+                "the agent was trained behind NormalizeObservation, so this env needs that wrapper too"
+            )
+    if not (running or _counter(layers) or _life_layers(layers)):
+        return env
+    watch = Watch(env)
+    watch.load_moments(learned)
+    if evaluates:
+        watch.begin_evaluation(learned)
+    return watch
+
+
+def is_watched(envs: Any) -> bool:
+    return _MARK in envs.metadata
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The wrappers, from the innermost on."""
+    layers: list[Any] = []
+    while isinstance(env, gymnasium.Wrapper):
+        layers.insert(0, env)
+        env = env.env
+    return layers
+
+
+def running_moments(layers: Sequence[Any]) -> dict[str, Any]:
+    """Those of Gymnasium's `NormalizeObservation` and `NormalizeReward`, and of wrappers like them."""
+    found: dict[str, Any] = {}
+    for attribute in ("obs_rms", "return_rms"):
+        own = [vars(layer).get(attribute) for layer in layers]
+        own = [
+            each for each in own if all(hasattr(each, name) for name in ("count", "mean", "var", "update"))
+        ]
+        found |= {f"{attribute}.{number}": each for number, each in enumerate(own)}
+    return found
+
+
+def _counter(layers: Sequence[Any]) -> Any:
+    kind = gymnasium.wrappers.RecordEpisodeStatistics
+    counters = (
+        each for each in layers if isinstance(each, kind) or {"rewards", "needs_reset"} <= vars(each).keys()
+    )
+    return next(counters, None)  # The second kind is Stable-Baselines3's `Monitor`.
+
+
+def _life_layers(layers: Sequence[Any]) -> list[Any]:
+    return [
+        each for each in layers if "was_real_done" in vars(each) or vars(each).get("terminal_on_life_loss")
+    ]
+
+
+class Watch(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """The outermost wrapper of a run's env.
+
+    It reports the env's own count of an episode that an outer wrapper cuts. In an evaluation it holds the
+    wrappers' moments still, and makes an episode of a whole game where training made one of each life.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.metadata = {**env.metadata, _MARK: True}
+        layers = layers_of(env)
+        self._running, self._counter = running_moments(layers), _counter(layers)
+        # `EpisodicLifeEnv` goes on with the game when it is reset. `AtariPreprocessing` begins a new one.
+        self._lives = next((each for each in _life_layers(layers) if "was_real_done" in vars(each)), None)
+        self._first_lives = [each for each in _life_layers(layers) if each is not self._lives]
+        self._evaluates = False
+        self._moments_of_training: Learned = {}
+
+    def learned_moments(self) -> Learned:
+        return {
+            name: Moments(float(x.count), np.array(x.mean), np.array(x.var))
+            for name, x in self._running.items()
+        }
+
+    def load_moments(self, learned: Learned) -> None:
+        for name in learned.keys() & self._running.keys():
+            running, (rows, mean, variance) = self._running[name], learned[name]
+            if np.shape(mean) != np.shape(running.mean):
+                raise ValueError(
+                    f"the run's observations had the shape {np.shape(mean)}, not {np.shape(running.mean)}"
+                )
+            running.count, running.mean, running.var = float(rows), np.array(mean), np.array(variance)
+
+    def begin_evaluation(self, learned: Learned) -> None:
+        self._evaluates, self._moments_of_training = True, self.learned_moments()
+        self.load_moments(learned)
+        for name in learned.keys() & self._running.keys():
+            self._running[name].update = _learn_nothing
+        for layer in self._first_lives:
+            layer.terminal_on_life_loss = False
+
+    def end_evaluation(self) -> None:
+        self._evaluates = False
+        self.load_moments(self._moments_of_training)
+        for running in self._running.values():
+            vars(running).pop("update", None)
+        for layer in self._first_lives:
+            layer.terminal_on_life_loss = True
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if self._lives is not None and (self._evaluates or seed is not None):
+            self._lives.was_real_done = True
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        game_goes_on = self._lives is not None and not self._lives.was_real_done
+        # Any step of an evaluation may be the last, by its `max_steps`.
+        may_end = self._evaluates or ((terminated or truncated) and not game_goes_on)
+        if may_end and self._counter is not None and "episode" not in info:
+            info = {**info, "episode": self._count()}
+        if self._evaluates and terminated and game_goes_on:
+            terminated = False
+            if not truncated:
+                observation, _ = self.env.reset()  # As in training, which may press FIRE there.
+        return observation, reward, terminated, truncated, info
+
+    def _count(self) -> dict[str, Any]:
+        counter = self._counter
+        if "rewards" in vars(counter):
+            return {"r": float(sum(counter.rewards)), "l": len(counter.rewards)}
+        return {"r": float(counter.episode_returns), "l": counter.episode_lengths}
+
+
+def _learn_nothing(values: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def evaluating(envs: Any, learned: Learned) -> Iterator[None]:
+    """For a vector env that training uses."""
+    if is_watched(envs):
+        envs.call("begin_evaluation", learned)
+    try:
+        yield
+    finally:
+        if is_watched(envs) and not envs.closed:
+            envs.call("end_evaluation")
+
+
+def pooled(parts: Sequence[Learned]) -> Learned:
+    """The moments of all the envs' rows, with the count of one env, which each of them goes on from."""
+    merged = {
+        name: functools.reduce(Moments.merge, [x[name] for x in parts])
+        for name in (parts[0] if parts else ())
+    }
+    return {name: each._replace(rows=each.rows / len(parts)) for name, each in merged.items()}
+
+
+def to_state(learned: Learned) -> State:
+    return {
+        _SECTION + name: {field: np.asarray(value) for field, value in moments._asdict().items()}
+        for name, moments in learned.items()
+    }
+
+
+def from_state(state: State) -> Learned:
+    return {
+        name.removeprefix(_SECTION): Moments(**state[name]) for name in state if name.startswith(_SECTION)
+    }

@@ -1,0 +1,45 @@
+"""Where a learner keeps its samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecrt.batching.layout import Layout
+from vecrt.batching.leaves import ArrayLeaf
+from vecrt.system import native
+
+
+class Storage:
+    """NumPy's arrays. An `Architecture` may have a subclass for its own, such as tensors on a GPU.
+
+    Attributes:
+        module: It has `where`, `concatenate`, `tanh`, `exp`, `clip`, `amin` and the like for those arrays.
+    """
+
+    module: Any = np
+
+    def put(self, array: np.ndarray) -> Any:
+        """The result may share the memory of `array`."""
+        return array
+
+    def get(self, array: Any) -> np.ndarray:
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return np.empty(shape, dtype)
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.astype(dtype, copy=False)
+
+    def read(self, numbers: Sequence[Any]) -> list[float]:
+        """Fetch many single numbers at once."""
+        return [float(number) for number in numbers]
+
+    def free_bytes(self) -> int:
+        return native.usable_memory()
+
+    def put_batch(self, layout: Layout, batch: Any) -> Any:
+        """Leaves that have no fixed size stay as they are."""
+        pairs = zip(layout.leaves, layout.split(batch))
+        return layout.build([self.put(part) if isinstance(leaf, ArrayLeaf) else part for leaf, part in pairs])
