@@ -161,7 +161,7 @@ def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monke
         if actors.count(2) == 2 and len(cluster.nodes) == 2:
             cluster.kill_node()
         result = update(self)
-        actors.append(len(result.experiences))
+        actors.append(len(result.collected))
         return result
 
     monkeypatch.setattr(LaggingTrainer, "update", update_and_kill)

@@ -14,7 +14,8 @@ from vecrt.learning.storage import Storage
 
 
 def as_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    tensor = torch.from_numpy(np.asarray(array, order="C"))
+    array = np.asarray(array, order="C")
+    tensor = torch.from_numpy(array if array.flags.writeable else array.copy())  # Ray's are read-only.
     return tensor if device.type == "cpu" else tensor.to(device)
 
 
