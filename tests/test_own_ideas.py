@@ -122,7 +122,7 @@ def test_schedules_go_on_from_where_they_were(tmp_path):
         history(tmp_path)[name][done - 1 :] for name in ("train/epsilon", "train/learning_rate")
     )
     assert epsilons == pytest.approx(0.05)
-    assert rates[1] <= rates[0] and rates.max() > 5e-4 and rates[-1] < 1e-4
+    assert rates[1] == pytest.approx(rates[0]) and rates.max() > 5e-4 and rates[-1] < 1e-4
 
 
 def test_one_seed_gives_one_result_and_leaves_the_callers_generators(tmp_path):
@@ -329,3 +329,37 @@ def test_a_run_needs_only_what_its_network_needs(missing, architecture, tmp_path
         print(learning.evaluate(sys.argv[1], 2)["episodes"])
     """
     assert run_script(tmp_path, source, str(tmp_path / "run")).split() == ["2"]
+
+
+class Counting(learning.PPO):
+    """It counts its updates, and notes in the samples what count it collected with."""
+
+    updates = 0
+
+    def prepare(self, rollout, notes):
+        return super().prepare(rollout, notes), self.updates
+
+    def update(self, samples):
+        self.seen = samples[0][1]
+        self.updates += 1
+        return super().update([each for each, _ in samples])
+
+    def get_state(self):
+        return super().get_state() | {"own": {"updates": np.array(self.updates)}}
+
+    def set_state(self, state):
+        super().set_state(state)
+        self.updates = int(state["own"]["updates"])
+
+
+def test_a_copy_that_collects_has_all_of_an_algorithms_state_and_cannot_change_it(tmp_path):
+    class CountingInPrepare(Counting):
+        def prepare(self, rollout, notes):
+            self.updates += 1
+            return super().prepare(rollout, notes)
+
+    settings = {"steps": 150, "max_lag": 1, "vector_kwargs": {"num_workers": 1}}
+    agent = train(tmp_path / "right", algo=Counting, **settings)
+    assert agent.seen == agent.updates - 2 > 0
+    with pytest.raises(ValueError, match="changed its 'own' while collecting"):
+        train(tmp_path / "wrong", algo=CountingInPrepare, **settings)

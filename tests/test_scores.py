@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from tests.checks import slow
 from vecrt import learning
+from vecrt.learning.runs.folder import RunFolder
 
 INLINE = {"vector_kwargs": {"num_workers": 0}}
 QUICK = {"num_envs": 2, "hyperparameters": {"rollout_steps": 40, "hidden_sizes": [8], "epochs": 1}}
@@ -179,3 +180,17 @@ def test_evaluations_have_env_settings_of_their_own(tmp_path):
     metrics = last_metrics("CartPole-v1", tmp_path, **settings)
     assert metrics["mean_return"] > 8 and metrics["eval/mean_return"] == 1.5
     assert learning.evaluate(tmp_path, 2, num_workers=0)["returns"] == [1.5, 1.5]
+
+
+def test_a_resume_with_another_env_for_evaluations_begins_a_new_contest(tmp_path):
+    for steps, limit in ((1, 5), (100, 2)):
+        settings = {"steps": steps, "eval_every": 1, "eval_env_kwargs": {"max_episode_steps": limit}}
+        last_metrics("CartPole-v1", tmp_path, resume=True, **settings)
+    paths = sorted(tmp_path.glob("best*"))
+    assert [RunFolder(tmp_path).read_checkpoint(path.name)["best"]["score"] for path in paths] == [5, 2]
+
+
+def test_an_env_that_is_rebuilt_keeps_its_wrappers_moments(tmp_path):
+    settings = {"steps": 400, "vector_kwargs": {"num_workers": 1, "recycle_steps": 300}}
+    last_metrics(Sign, tmp_path, wrappers=["NormalizeObservation"], **settings)
+    assert learning.load_env(tmp_path).get_wrapper_attr("obs_rms").count > 350  # Of 400 observations.

@@ -18,6 +18,7 @@ from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Losses, SpacesDefinition
 from vecrt.learning.runs.seeding import seed_generators
 from vecrt.learning.runs.trainers import Collected, Job, LocalTrainer
+from vecrt.learning.runs.watching import pooled
 from vecrt.supervisor.backend import divide
 from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.worker.errors import WaitTimeout, WorkerError
@@ -46,8 +47,7 @@ class Member(Resident):
         return pickling.dumps(getattr(self._trainer.resting_envs(), method)(*arguments, **keywords))
 
     def collect(self, behaviour: Behaviour) -> Collected:
-        self._agent.set_policy(behaviour)
-        return self._trainer.collect()
+        return self._trainer.collect_as_copy(behaviour)
 
     def collect_and_keep(self, behaviour: Behaviour) -> Collected:
         """The samples stay here. Their `Summary` goes in their place."""
@@ -198,7 +198,9 @@ class Crew:
             try:
                 while seat.starting is not None and not ray.wait([call], timeout=0.5)[0]:
                     self._placement.check_room()
-                results[seat] = ray.get(call)
+                results[seat] = result = ray.get(call)
+                if isinstance(result, Collected) and any(result.learned):
+                    self._attributes["learned_moments"] = [pooled(result.learned)] * self.num_envs
             except ray.exceptions.RayTaskError as error:
                 if isinstance(error.cause, ImportError):
                     raise ImportError(f"{error.cause} on a Ray node. {MISSING_MODULE}") from error

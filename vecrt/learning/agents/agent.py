@@ -3,6 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -33,11 +34,15 @@ class Experience(NamedTuple):
 
 
 class Behaviour(NamedTuple):
-    """What a copy of an agent needs in order to act like the original."""
+    """What a copy of an agent needs in order to act like the original.
+
+    An algorithm of the user's may act on anything that it has learned, so it has all of that in `state`.
+    """
 
     weights: list[np.ndarray]
     moments: dict[str, Moments]
     progress: float
+    state: State | None = None
 
 
 @dataclasses.dataclass
@@ -222,11 +227,18 @@ class Agent(Policy):
         return int(self.rng.integers(2**30))
 
     def get_policy(self) -> Behaviour:
-        return Behaviour(self.network.get_weights(), self.normalizer.moments, self.progress)
+        """For `set_policy` of a copy that collects elsewhere."""
+        if type(self).__module__.startswith("vecrt."):
+            return Behaviour(self.network.get_weights(), self.normalizer.moments, self.progress)
+        state = {name: arrays for name, arrays in self.get_state().items() if not name.endswith("optimizer")}
+        return Behaviour([], {}, self.progress, deepcopy(state))
 
     def set_policy(self, policy: Behaviour) -> None:
-        self.network.set_weights(policy.weights)
-        self.normalizer.load(policy.moments)
+        if policy.state is None:
+            self.network.set_weights(policy.weights)
+            self.normalizer.load(policy.moments)
+        else:
+            self.set_state(deepcopy(policy.state))
         self.progress = policy.progress
 
     def _sections(self) -> dict[str, Architecture]:

@@ -69,6 +69,10 @@ class Model(nn.Module):
         features, graph = self._encode(inputs)
         outputs = {}
         if self.memory is not None:
+            if states is None:
+                raise ValueError(
+                    "a network with `memory` takes `Inputs` with states, and this algorithm gave none"
+                )
             if lengths is None:
                 recalled, outputs["states"] = self.memory.step(features, states)
             else:

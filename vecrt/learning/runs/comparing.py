@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -126,7 +127,9 @@ def plot(metric: str, groups: Sequence[Group], path: Path) -> None:
         lines += axes.plot(group.steps, group.mean, marker="o", markevery=[-1])
         low, high = group.mean - group.deviation, group.mean + group.deviation
         axes.fill_between(group.steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
-    for text in axes.legend(lines, [group.label for group in groups]).get_texts():
+    for text in axes.legend(
+        lines, [textwrap.fill(group.label, 70, max_lines=3) for group in groups]
+    ).get_texts():
         text.set_parse_math(False)
     axes.set_xlabel("env steps")
     axes.set_ylabel(f"{metric}: mean and deviation over seeds", parse_math=False)

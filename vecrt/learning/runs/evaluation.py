@@ -1,6 +1,7 @@
 """Measuring a run's return, afterwards and during training."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -116,9 +117,16 @@ class Evaluator:
     def __init__(self, loop: Loop, factory: Factory, vector_kwargs: dict[str, Any]) -> None:
         self._loop, self._factory, self._vector_kwargs = loop, factory, vector_kwargs
         self._steps = loop.metrics.steps
-        is_there = (loop.folder.path / BEST).exists()
-        self._best = float(loop.folder.read_checkpoint(BEST)["best"]["score"]) if is_there else -math.inf
         self._check_envs()
+
+    @functools.cached_property
+    def _best(self) -> float:
+        folder = self._loop.folder
+        return (
+            float(folder.read_checkpoint(BEST)["best"]["score"])
+            if (folder.path / BEST).exists()
+            else -math.inf
+        )
 
     def _check_envs(self) -> None:
         """An env that cannot be evaluated fails now, and not in mid-run."""

@@ -74,7 +74,7 @@ def export(
     metadata = {}
     if moments and scale is None:
         logger.warning(
-            "other wrappers follow NormalizeObservation, so its moments are in the file's metadata"
+            "the file takes normalized observations, and the wrapper's moments are in its metadata"
         )
         for name, each in moments.items():
             metadata[name] = json.dumps({"mean": each.mean.tolist(), "variance": each.variance.tolist()})

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium
+
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import Architecture, ArchitectureFactory
 from vecrt.learning.runs import names
@@ -32,7 +34,9 @@ class Parts:
         """The fields of `Settings` that these parts set."""
         fields: dict[str, Any] = {}
         if self.env is not None:
-            fields["env"] = self.env if isinstance(self.env, str) else None
+            fields["env"] = (
+                self.env if isinstance(self.env, str) else names.class_name(self.env, gymnasium.Env)
+            )
         for name, kwargs in (("env_kwargs", self.env_kwargs), ("eval_env_kwargs", self.eval_env_kwargs)):
             if kwargs:
                 fields[name] = {key: names.literal(value) for key, value in kwargs.items()}

@@ -17,7 +17,7 @@ from rich.console import Console
 from vecrt.learning.agents.agent import Agent, State
 from vecrt.learning.agents.off_policy import OffPolicyAgent
 from vecrt.learning.runs import seeding, watching
-from vecrt.learning.runs.folder import RunFolder, is_finite
+from vecrt.learning.runs.folder import RUN_SECTIONS, RunFolder, is_finite
 from vecrt.learning.runs.interrupts import deferred_signals
 from vecrt.learning.runs.metrics import Metrics, steps_done
 from vecrt.learning.runs.schedule import Schedule
@@ -130,7 +130,11 @@ class Loop:
 
     def policy_state(self) -> State:
         """All that it takes to act."""
-        return self.agent.get_state() | watching.to_state(self.learned)
+        state = self.agent.get_state()
+        for name in state:
+            if name in RUN_SECTIONS or "/" in name:
+                raise ValueError(f"an agent's state cannot have a section named {name!r}")
+        return state | watching.to_state(self.learned)
 
     def state(self) -> State:
         state = self.policy_state()

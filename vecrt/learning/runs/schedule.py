@@ -26,14 +26,14 @@ class Schedule(NamedTuple):
     def to_state(self) -> State:
         return {"schedule": {name: np.asarray(value, np.float64) for name, value in self._asdict().items()}}
 
-    def with_total(self, total: int, steps: int) -> "Schedule":
-        """Go on from where this one is after `steps`."""
+    def with_total(self, total: int, steps: int, steps_before: int) -> "Schedule":
+        """Go on after `steps`, at the rate of the update that began at `steps_before`."""
         if total == self.total:
             return self
-        return Schedule(total, steps, self.progress(steps), self.rate_share(steps))
+        return Schedule(total, steps, self.progress(steps), self.rate_share(steps_before))
 
     def _part_done(self, steps: int) -> float:
-        return min(1.0, (steps - self.first_step) / max(1.0, self.total - self.first_step))
+        return float(np.clip((steps - self.first_step) / max(1.0, self.total - self.first_step), 0, 1))
 
     def progress(self, steps: int) -> float:
         return self.first_progress + (1 - self.first_progress) * self._part_done(steps)

@@ -66,6 +66,8 @@ class Settings:
     def parameters(self, agent: type[Agent]) -> AgentParameters:
         kinds: tuple[Any, ...] = agent.parameters_class, NetworkParameters
         given = kinds[0].network_defaults | self.hyperparameters
+        if isinstance(given.get("parts"), dict):
+            given["parts"] = [f"{path}:{kind}" for path, kind in given["parts"].items()]
         for name in ("ignore", "parts"):
             if isinstance(given.get(name), str | int):
                 given[name] = str(given[name]).split(",")

@@ -1,12 +1,15 @@
 """The settings and the state that a run starts from: new, from another run's agent, or resumed."""
 
 import dataclasses
+import json
 import logging
 from pathlib import Path
 from typing import Any
 
+import pydantic_core
+
 from vecrt.learning.agents.agent import State
-from vecrt.learning.runs.folder import CHECKPOINT, RunFolder
+from vecrt.learning.runs.folder import BEST, CHECKPOINT, RUN_SECTIONS, RunFolder
 from vecrt.learning.runs.metrics import steps_done
 from vecrt.learning.runs.parts import Parts
 from vecrt.learning.runs.run import Start
@@ -24,7 +27,6 @@ _OF_THE_WEIGHTS = (
     *("hidden_sizes", "activation", "graph_layers", "memory", "memory_size", "node_actions"),
     *("ignore", "parts", "guess_by", "normalize_observations"),
 )
-_OF_ONE_RUN = ("metrics", "windows", "schedule", "exact", "best")
 
 
 def new_run(given: dict[str, Any], parts: Parts) -> tuple[Settings, Start]:
@@ -37,7 +39,16 @@ def new_run(given: dict[str, Any], parts: Parts) -> tuple[Settings, Start]:
 
 def _spelled_out(fields: dict[str, Any], parts: Parts) -> Settings:
     settings = validated(Settings, fields)
-    return settings.spelled_out(parts.algorithm(settings))
+    settings = settings.spelled_out(algorithm := parts.algorithm(settings))
+    plain = json.loads(json.dumps(settings.hyperparameters, default=pydantic_core.to_jsonable_python))
+    for name, value in (
+        dataclasses.replace(settings, hyperparameters=plain).spelled_out(algorithm).hyperparameters.items()
+    ):
+        if value != settings.hyperparameters[name]:
+            raise ValueError(
+                f"`{name}` would be read back from run.json as {value!r:.60}: give its field an exact type"
+            )
+    return settings
 
 
 def _from_another(path: Path, given: dict[str, Any], parts: Parts) -> tuple[Settings, State]:
@@ -59,7 +70,7 @@ def _from_another(path: Path, given: dict[str, Any], parts: Parts) -> tuple[Sett
             )
     state = folder.read_checkpoint(file)
     return settings, {
-        name: x for name, x in state.items() if name not in _OF_ONE_RUN and not name.endswith("optimizer")
+        name: x for name, x in state.items() if name not in RUN_SECTIONS and not name.endswith("optimizer")
     }
 
 
@@ -82,12 +93,16 @@ def resumed_run(
         state, exact, is_watched = found[0], (found[1], found[2]), len(found) > 3 and found[3]
     elif is_exact and done:
         logger.warning("this resume is not exact: %s was last saved without exact_resume", folder.path)
-    schedule = Schedule.of(state, stored.steps).with_total(settings.steps, steps_done(state))
+    history = state["metrics"]["steps"].tolist() if "metrics" in state else []
+    steps_before, steps = [0, 0, *history][-2:]
+    schedule = Schedule.of(state, stored.steps).with_total(settings.steps, int(steps), int(steps_before))
     return settings, Start(state=state, schedule=schedule, exact=exact, is_watched=is_watched)
 
 
 def _resumed_settings(folder: RunFolder, stored: Settings, given: dict[str, Any], parts: Parts) -> Settings:
     fields = dataclasses.asdict(stored) | given | {"init_from": stored.init_from}
+    if stored.env is None:  # Older formats have no name for an env class.
+        fields["env"] = None
     for name in ("hyperparameters", "env_kwargs", "eval_env_kwargs"):
         fields[name] = getattr(stored, name) | fields[name]
     settings = validated(Settings, fields)
@@ -104,3 +119,14 @@ def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str
             raise ValueError(
                 f"the run in {folder.path} has {name}={stored[name]!r}, so it cannot resume with {value!r}"
             )
+
+
+def retire_best(folder: RunFolder, settings: Settings, steps: int) -> None:
+    """Scores on another env cannot be compared, so a resume that changes it begins a new contest."""
+    stored, path = folder.read_settings(), folder.path / BEST
+    if path.exists() and (stored.eval_env_kwargs, stored.eval_wrappers) != (
+        settings.eval_env_kwargs,
+        settings.eval_wrappers,
+    ):
+        kept = path.replace(path.with_stem(f"best-until-{steps}"))
+        logger.warning("the env for evaluations has changed, so the best agent so far is now in %s", kept)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from vecrt.learning.agents.agent import Agent, Behaviour, Experience
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.agents.ppo import PPO
@@ -18,6 +20,7 @@ from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 
 _LAST_STEP_SECONDS = 10.0
+_REBUILDING = ("max_restarts", "recycle_steps", "recycle_bytes")
 
 
 class Collected(NamedTuple):
@@ -91,7 +94,24 @@ class LocalTrainer:
     def collect(self) -> Collected:
         experience = self.agent.collect(self._collector)
         learned = self._envs.get_attr("learned_moments") if watching.is_watched(self._envs) else ()
+        if any(learned) and any(map(self._job.vector_kwargs.get, _REBUILDING)):
+            self._envs.set_attr("learned_moments", learned)  # An env that is rebuilt then gets them again.
         return Collected(experience, self._log.scorer.take(), list(learned))
+
+    def collect_as_copy(self, behaviour: Behaviour) -> Collected:
+        """Nothing that the copy learns meanwhile would reach the original."""
+        self.agent.set_policy(behaviour)
+        collected = self.collect()
+        after = self.agent.get_state() if behaviour.state else {}
+        for section, before in (behaviour.state or {}).items():
+            own = after[section]
+            if own.keys() != before.keys() or any(not np.array_equal(own[key], before[key]) for key in own):
+                raise ValueError(
+                    f"{type(self.agent).__name__} changed its {section!r} while collecting. "
+                    "With `max_lag` and on Ray a copy collects, so that would be lost: "
+                    "change it in `update`"
+                )
+        return collected
 
     def update(self) -> Update:
         collected = self.collect()
@@ -193,12 +213,8 @@ class _Thread:
         self.spaces = self._trainer.spaces
         self.resting_envs, self.lend_envs = self._trainer.resting_envs, self._trainer.lend_envs
 
-    def _collect(self, behaviour: Behaviour) -> Collected:
-        self._trainer.agent.set_policy(behaviour)
-        return self._trainer.collect()
-
     def begin(self, behaviour: Behaviour) -> concurrent.futures.Future[Collected]:
-        self._last = [self._thread.submit(self._collect, behaviour)]
+        self._last = [self._thread.submit(self._trainer.collect_as_copy, behaviour)]
         return self._last[0]
 
     def wait(self, round: concurrent.futures.Future[Collected]) -> None:

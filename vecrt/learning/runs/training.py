@@ -151,7 +151,9 @@ def train(
             trainer.get_transient()  # An env that has no snapshots fails now, and not at the first save.
         if settings.eval_every:
             callbacks = [Evaluator(loop, parts.eval_factory(settings), vector_kwargs), *callbacks]
-        if not is_old:
+        if is_old:
+            starting.retire_best(folder, settings, first_step)
+        else:
             folder.write_checkpoint(loop.policy_state())  # First, so that every run has one.
         folder.write_settings(settings)
         if stop_after:

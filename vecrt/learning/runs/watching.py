@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import gymnasium
 import numpy as np
@@ -36,7 +37,7 @@ def _make_watched(factory: Factory, learned: Learned, evaluates: bool) -> Any:
     if not (running or _counter(layers) or _life_layers(layers)):
         return env
     watch = Watch(env)
-    watch.load_moments(learned)
+    watch.learned_moments = learned
     if evaluates:
         watch.begin_evaluation(learned)
     return watch
@@ -59,12 +60,15 @@ def running_moments(layers: Sequence[Any]) -> dict[str, Any]:
     """Those of Gymnasium's `NormalizeObservation` and `NormalizeReward`, and of wrappers like them."""
     found: dict[str, Any] = {}
     for attribute in ("obs_rms", "return_rms"):
-        own = [vars(layer).get(attribute) for layer in layers]
-        own = [
-            each for each in own if all(hasattr(each, name) for name in ("count", "mean", "var", "update"))
-        ]
-        found |= {f"{attribute}.{number}": each for number, each in enumerate(own)}
-    return found
+        own = [vars(layer)[attribute] for layer in layers if vars(layer).get(attribute) is not None]
+        for number, each in enumerate(own):
+            if not isinstance(each, dict):
+                found[f"{attribute}.{number}"] = each
+                continue
+            for key, part in each.items():  # For the parts of a Dict observation.
+                found[f"{attribute}.{number}.{quote(str(key), safe='')}"] = part
+    fields = "count", "mean", "var", "update"
+    return {name: each for name, each in found.items() if all(hasattr(each, field) for field in fields)}
 
 
 def _counter(layers: Sequence[Any]) -> Any:
@@ -99,13 +103,15 @@ class Watch(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._evaluates = False
         self._moments_of_training: Learned = {}
 
+    @property
     def learned_moments(self) -> Learned:
         return {
             name: Moments(float(x.count), np.array(x.mean), np.array(x.var))
             for name, x in self._running.items()
         }
 
-    def load_moments(self, learned: Learned) -> None:
+    @learned_moments.setter
+    def learned_moments(self, learned: Learned) -> None:
         for name in learned.keys() & self._running.keys():
             running, (rows, mean, variance) = self._running[name], learned[name]
             if np.shape(mean) != np.shape(running.mean):
@@ -115,8 +121,8 @@ class Watch(gymnasium.Wrapper[Any, Any, Any, Any]):
             running.count, running.mean, running.var = float(rows), np.array(mean), np.array(variance)
 
     def begin_evaluation(self, learned: Learned) -> None:
-        self._evaluates, self._moments_of_training = True, self.learned_moments()
-        self.load_moments(learned)
+        self._evaluates, self._moments_of_training = True, self.learned_moments
+        self.learned_moments = learned
         for name in learned.keys() & self._running.keys():
             self._running[name].update = _learn_nothing
         for layer in self._first_lives:
@@ -124,7 +130,7 @@ class Watch(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def end_evaluation(self) -> None:
         self._evaluates = False
-        self.load_moments(self._moments_of_training)
+        self.learned_moments = self._moments_of_training
         for running in self._running.values():
             vars(running).pop("update", None)
         for layer in self._first_lives:
