@@ -24,7 +24,7 @@ PAGES = [
 # Each example's arguments, and a pattern for its output.
 EXAMPLES = {
     "a2c": ([], r"mean return: \d\d\d"),
-    "auxiliary_loss": ([], r"the error fell from .* to 0\.0\d"),
+    "auxiliary_loss": ([], r"the error fell from 0\.[5-9]\d to 0\.[0-3]\d"),
     "quickstart": ([], r"episodes ended; a batch has the shape \(64, 4\)"),
     "sensor_env": ([], r"Rover.charge \(4, 3\) \[ 0. 20. 19.\]"),
     "graph_env": ([], r"a minibatch: GraphBatch\(3 graphs"),
