@@ -75,6 +75,27 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
 
 
 @slow
+def test_a_callback_reaches_the_envs_on_actors_and_wrappers_keep_their_moments(tmp_path):
+    seen = []
+
+    def callback(run):
+        run.envs.set_attr("gravity", [1.0, 2.0, 3.0, 4.0])
+        seen.append(run.envs.get_attr("gravity"))
+
+    settings = {"steps": 200, "num_envs": 4, "hyperparameters": {"rollout_steps": 16, "epochs": 1}}
+    train(
+        "CartPole-v1",
+        tmp_path,
+        num_actors=2,
+        wrappers=["NormalizeObservation"],
+        callbacks=[callback],
+        **settings,
+    )
+    assert seen[-1] == (1.0, 2.0, 3.0, 4.0)
+    assert learning.load_env(tmp_path).get_wrapper_attr("obs_rms").count > 16
+
+
+@slow
 def test_buffers_reach_the_global_copy_in_the_gradient_mode():
     class Normed(learning.TorchArchitecture):
         def build_encoder(self):
@@ -170,24 +191,3 @@ def test_training_goes_on_with_the_actors_that_are_left(cluster, tmp_path, monke
     with open(tmp_path / "metrics.csv") as file:
         assert int(list(csv.DictReader(file))[-1]["steps"]) >= 10_000
     assert learning.evaluate(tmp_path, 16, env="CartPole-v1", num_workers=0)["mean_return"] > 150
-
-
-@slow
-def test_a_callback_reaches_the_envs_on_actors_and_wrappers_keep_their_moments(tmp_path):
-    seen = []
-
-    def callback(run):
-        run.envs.set_attr("gravity", [1.0, 2.0, 3.0, 4.0])
-        seen.append(run.envs.get_attr("gravity"))
-
-    settings = {"steps": 200, "num_envs": 4, "hyperparameters": {"rollout_steps": 16, "epochs": 1}}
-    train(
-        "CartPole-v1",
-        tmp_path,
-        num_actors=2,
-        wrappers=["NormalizeObservation"],
-        callbacks=[callback],
-        **settings,
-    )
-    assert seen[-1] == (1.0, 2.0, 3.0, 4.0)
-    assert learning.load_env(tmp_path).get_wrapper_attr("obs_rms").count > 16
