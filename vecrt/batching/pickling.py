@@ -15,7 +15,7 @@ import random
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from types import FunctionType
+from types import FunctionType, GetSetDescriptorType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -102,12 +102,19 @@ def _global_generator(is_numpys: bool) -> Any:
     return _NUMPYS if is_numpys else _PYTHONS
 
 
+def _shared_descriptor(name: str) -> Any:
+    """From Python 3.15 on, classes share their `__dict__` and `__weakref__`, said to be `object`'s."""
+    return vars(_Call)[name]
+
+
 class Pickler(cloudpickle.Pickler):
     """A class that the other side has stays as it is there."""
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is _NUMPYS or obj is _PYTHONS:  # As in `from random import gauss`.
             return _global_generator, (obj is _NUMPYS,)
+        if type(obj) is GetSetDescriptorType and obj is vars(_Call).get(obj.__name__):
+            return _shared_descriptor, (obj.__name__,)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             make, args, state, items, pairs, fill = reduced
