@@ -113,7 +113,7 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if obj is _NUMPYS or obj is _PYTHONS:  # As in `from random import gauss`.
             return _global_generator, (obj is _NUMPYS,)
-        if type(obj) is GetSetDescriptorType and obj is vars(_Call).get(obj.__name__):
+        if type(obj) is GetSetDescriptorType and any(obj is own for own in vars(_Call).values()):
             return _shared_descriptor, (obj.__name__,)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
