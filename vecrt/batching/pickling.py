@@ -104,7 +104,7 @@ def _global_generator(is_numpys: bool) -> Any:
 
 def _shared_descriptor(name: str) -> Any:
     """From Python 3.15 on, classes share their `__dict__` and `__weakref__`, said to be `object`'s."""
-    return vars(_Call)[name]
+    return vars(Recipe)[name]
 
 
 class Pickler(cloudpickle.Pickler):
@@ -113,7 +113,7 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if obj is _NUMPYS or obj is _PYTHONS:  # As in `from random import gauss`.
             return _global_generator, (obj is _NUMPYS,)
-        if type(obj) is GetSetDescriptorType and any(obj is own for own in vars(_Call).values()):
+        if type(obj) is GetSetDescriptorType and any(obj is own for own in vars(Recipe).values()):
             return _shared_descriptor, (obj.__name__,)
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) == 6:
@@ -126,11 +126,11 @@ class Pickler(cloudpickle.Pickler):
         return None
 
 
-class _Call:
-    """Unpickling it calls the function."""
+class Recipe:
+    """It is pickled as `reduced`: a function, its arguments, and whatever else `__reduce__` may return."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._reduced = function, arguments
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
@@ -147,9 +147,8 @@ class UpdatingPickler(Pickler):
 
     def dump(self, obj: Any) -> None:
         self._met: list[tuple[Any, Any]] = []
-        super().dump(
-            _Call(_note_arrivals, obj, self._met)
-        )  # The list is full by the time that it is pickled.
+        # The list is pickled after `obj`, so it is full by then.
+        super().dump(Recipe(_note_arrivals, (obj, self._met)))
 
     def reducer_override(self, obj: Any) -> Any:
         if (

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vecrt.batching.pickling import Recipe
 from vecrt.worker.snapshots import memory
 
 _STRUCTS = ("opt", "stat", "vis")
@@ -65,21 +66,11 @@ def _copy_numbers(target: Any, source: Any) -> None:
             setattr(target, name, value)
 
 
-class Member:
-    """Pickled as an attribute of a model or of data, or with `arguments` as the result of calling that."""
-
-    def __init__(self, owner: Any, name: str, *arguments: Any) -> None:
-        self._reduced = (call_member, (owner, name, *arguments)) if arguments else (getattr, (owner, name))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
-
-
 def call_member(owner: Any, name: str, *arguments: Any) -> Any:
     return getattr(owner, name)(*arguments)
 
 
-def find_member(value: Any, simulations: list[Any]) -> Member | None:
+def find_member(value: Any, simulations: list[Any]) -> Recipe | None:
     """For an object such as `data.body("torso")` or `model.opt`."""
     accessor = re.fullmatch(r"_(MjData|MjModel)(\w+)Views", type(value).__name__)
     for owner in simulations:
@@ -87,24 +78,25 @@ def find_member(value: Any, simulations: list[Any]) -> Member | None:
             name = accessor[2].lower()
             try:
                 if getattr(owner, name)(value.id) is value:
-                    return Member(owner, name, value.id)
+                    return Recipe(call_member, (owner, name, value.id))
             except (AttributeError, IndexError):
                 continue
         for name in _STRUCTS:
             if getattr(owner, name, None) is value:
-                return Member(owner, name)
+                return Recipe(getattr, (owner, name))
     return None
 
 
-def list_arrays(simulations: list[Any]) -> list[tuple[int, int, Member]]:
+def list_arrays(simulations: list[Any]) -> list[tuple[int, int, Recipe]]:
     """Where each of their arrays starts and ends."""
     found = []
     for owner in simulations:
-        structs = [(owner, owner)] + [
-            (Member(owner, x), getattr(owner, x)) for x in _STRUCTS if hasattr(owner, x)
-        ]
+        structs = [(owner, owner)]
+        for name in _STRUCTS:
+            if hasattr(owner, name):
+                structs.append((Recipe(getattr, (owner, name)), getattr(owner, name)))
         for reference, struct in structs:
             for name, _, value in _fields(struct):
                 if isinstance(value, np.ndarray) and value.size and value.base is not None:
-                    found.append((*memory.bounds(value), Member(reference, name)))
+                    found.append((*memory.bounds(value), Recipe(getattr, (reference, name))))
     return found

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from vecrt.batching import pickling, readings
+from vecrt.batching.pickling import Recipe
 from vecrt.worker.snapshots import atari, contents, loading, outside, paths, physics, surfaces
 from vecrt.worker.snapshots.loading import CONTEXT
 from vecrt.worker.snapshots.outside import Address, Outside
-from vecrt.worker.snapshots.views import Recipe, Refusal, Views
+from vecrt.worker.snapshots.views import Refusal, Views
 
 _DICT_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 _DICT_ITERATORS = {type(iter(getattr({}, name)())): name for name in ("keys", "values", "items")}
@@ -80,6 +81,7 @@ class Saver(pickling.Pickler):
         return self._file.getvalue()
 
     def persistent_id(self, value: Any) -> Any:
+        """A `Recipe` stands in for an object here, since pickle calls no reducer for a list or a dict."""
         identity = id(value)
         if identity in self._stand_ins:
             return self._stand_ins[identity]
@@ -136,7 +138,7 @@ class Saver(pickling.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is Recipe or kind is physics.Member:
+        if kind is Recipe:
             return NotImplemented
         if kind in weakref.ProxyTypes:
             return weakref.proxy, (value.__repr__.__self__,)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecrt.batching import arrays
+from vecrt.batching.pickling import Recipe
 from vecrt.system.pages import Pages
 from vecrt.worker.snapshots import contents, memory, outside, paths, physics
 
@@ -17,16 +18,6 @@ class Refusal(TypeError):
     def __init__(self, culprit: Any, reason: str) -> None:
         super().__init__(reason)
         self.culprit = culprit
-
-
-class Recipe:
-    """Stands in for an object as its persistent id. Pickle calls no reducer for a list or a dict."""
-
-    def __init__(self, *reduced: Any) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
 
 
 class Views:
@@ -40,7 +31,7 @@ class Views:
             tuple[int, int, Any]
         ] = []  # Memory that is copied: its start, its end, its holder.
         self._storages: dict[int, Recipe] = {}
-        self._physics_arrays: list[tuple[int, int, physics.Member]] | None = None
+        self._physics_arrays: list[tuple[int, int, Recipe]] | None = None
 
     def check_none_overlap(self) -> None:
         """At the end. Two copies of the same memory would no longer change together."""
@@ -121,7 +112,7 @@ class Views:
             return owner
         for each in self._search.everything():
             if type(each).__name__ == "SharedMemory" and each.buf is not None and each.buf.obj is owner:
-                return physics.Member(each, "buf")
+                return Recipe(getattr, (each, "buf"))
         return None
 
     def _view_of_physics(self, value: np.ndarray) -> Any:
