@@ -16,7 +16,7 @@ from vecrt.batching.rollouts import Rollout
 from vecrt.learning.agents import checks
 from vecrt.learning.agents.actions import Actions
 from vecrt.learning.agents.collector import Collector
-from vecrt.learning.agents.normalization import Moments, Normalizer
+from vecrt.learning.agents.normalization import Moments, Normalizer, moments_from_state, moments_to_state
 from vecrt.learning.architecture import Architecture, ArchitectureFactory, Inputs, Losses, SpacesDefinition
 from vecrt.learning.parameters import AgentParameters, AlgorithmParameters
 
@@ -252,10 +252,7 @@ class Agent(Policy):
 
     def get_state(self) -> State:
         """All that was learned, as a checkpoint holds it. A subclass may add sections."""
-        state = {
-            f"normalizer.{name}": {field: np.asarray(value) for field, value in moments._asdict().items()}
-            for name, moments in self.normalizer.moments.items()
-        }
+        state = moments_to_state("normalizer.", self.normalizer.moments)
         for section, network in self._sections().items():
             state[section] = {str(index): array for index, array in enumerate(network.get_weights())}
             if section.endswith("weights"):
@@ -269,10 +266,7 @@ class Agent(Policy):
             network.set_weights([state[section][str(index)] for index in range(len(state[section]))])
             if section.endswith("weights"):
                 network.set_optimizer_state(state.get(section.replace("weights", "optimizer"), {}))
-        prefix = "normalizer."
-        self.normalizer.load(
-            {name.removeprefix(prefix): Moments(**state[name]) for name in state if name.startswith(prefix)}
-        )
+        self.normalizer.load(moments_from_state("normalizer.", state))
 
     @property
     def transient(self) -> dict[str, Any]:

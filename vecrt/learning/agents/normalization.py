@@ -41,6 +41,18 @@ class Moments(NamedTuple):
         return np.sqrt(self.variance + 1e-8)
 
 
+def moments_to_state(prefix: str, named: dict[str, Moments]) -> dict[str, dict[str, np.ndarray]]:
+    """Sections for a checkpoint, whose names start with `prefix`."""
+    state = {}
+    for name, moments in named.items():
+        state[prefix + name] = {field: np.asarray(value) for field, value in moments._asdict().items()}
+    return state
+
+
+def moments_from_state(prefix: str, state: dict[str, dict[str, np.ndarray]]) -> dict[str, Moments]:
+    return {name.removeprefix(prefix): Moments(**state[name]) for name in state if name.startswith(prefix)}
+
+
 class Scale(NamedTuple):
     position: int
     mean: np.ndarray

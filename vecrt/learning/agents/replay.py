@@ -140,7 +140,7 @@ class Replay:
             )
             last_frames[name] = by_row[rollout.next_rows[-1]]
         if tail is not None:
-            is_linked = (tail.steps >= max(0, self.added - self._capacity)) & valid[0]
+            is_linked = self._goes_on_from(tail, rollout)
             self._columns["following"][tail.steps[is_linked] % self._capacity] = numbers[0, is_linked]
         kept = slice(-self._capacity, None)
         for name, values in new.items():
@@ -150,12 +150,17 @@ class Replay:
             rollout.number, np.where(rollout.goes_on[-1], numbers[-1], -1), last_frames
         )
 
+    def _goes_on_from(self, tail: _Tail, rollout: Transitions) -> np.ndarray:
+        """For each row: whether its first step follows one of `tail` that is still in the ring."""
+        oldest_step = max(0, self.added - self._capacity)
+        return (tail.steps >= oldest_step) & rollout.valid[0]
+
     def _add_frames(self, name: str, part: Any, rollout: Transitions, tail: _Tail | None) -> np.ndarray:
         """Add those that are new. Returns the numbers of each observation's frames, (observations, depth)."""
         frames, valid = self._frames[name], rollout.valid
         by_row = np.full((int(rollout.next_rows.max()) + 1, frames.depth), -1)
         if tail is not None:
-            is_known = (tail.steps >= max(0, self.added - self._capacity)) & valid[0]
+            is_known = self._goes_on_from(tail, rollout)
             by_row[np.flatnonzero(is_known)] = tail.frames[name][is_known]
         first_needed = by_row[by_row >= 0].min(initial=frames.head)
         new_rows, new_layers, count = [], [], 0

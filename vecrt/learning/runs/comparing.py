@@ -12,6 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from vecrt.learning.runs.folder import RunFolder, replacing
+from vecrt.learning.runs.settings import Settings
 
 _NO_DIFFERENCE = ("seed", "versions", "later_versions", "log_info", "eval_every", "eval_episodes", "device")
 _POINTS = 200
@@ -49,7 +50,8 @@ def compare(runs: Sequence[str | os.PathLike[str]], metric: str | None = None) -
             raise ValueError(
                 f"{folder.path} has no values of {metric!r}; its metrics are: {', '.join(history)}"
             )
-        seed, described = folder.read_settings().seed, _described(folder)
+        settings = folder.read_settings()
+        seed, described = settings.seed, _described(settings, folder.path)
         if seed in members.get(json.dumps(described), {}):  # Then something differs that has no name.
             described["folder"] = str(folder.path)
         members.setdefault(json.dumps(described), {})[seed] = (
@@ -67,8 +69,8 @@ def _runs_in(path: Path) -> list[Path]:
     return found
 
 
-def _described(folder: RunFolder) -> dict[str, Any]:
-    fields = dataclasses.asdict(folder.read_settings())
+def _described(settings: Settings, path: Path) -> dict[str, Any]:
+    fields = dataclasses.asdict(settings)
     fields |= fields.pop("hyperparameters")
     if None in (
         fields["env"],
@@ -77,7 +79,7 @@ def _described(folder: RunFolder) -> dict[str, Any]:
         *fields["wrappers"],
         *fields["env_kwargs"].values(),
     ):
-        fields["folder"] = folder.path.parent.name  # What has no name cannot be told apart otherwise.
+        fields["folder"] = path.parent.name  # What has no name cannot be told apart otherwise.
     return {name: value for name, value in sorted(fields.items()) if name not in _NO_DIFFERENCE}
 
 

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from vecrt.learning.agents.agent import State
-from vecrt.learning.agents.normalization import Moments
+from vecrt.learning.agents.normalization import Moments, moments_from_state, moments_to_state
 from vecrt.worker.factories import Factory
 
 Learned = dict[str, Moments]  # By a name such as "obs_rms.0", which counts from the innermost wrapper.
@@ -187,13 +187,8 @@ def pooled(parts: Sequence[Learned]) -> Learned:
 
 
 def to_state(learned: Learned) -> State:
-    return {
-        _SECTION + name: {field: np.asarray(value) for field, value in moments._asdict().items()}
-        for name, moments in learned.items()
-    }
+    return moments_to_state(_SECTION, learned)
 
 
 def from_state(state: State) -> Learned:
-    return {
-        name.removeprefix(_SECTION): Moments(**state[name]) for name in state if name.startswith(_SECTION)
-    }
+    return moments_from_state(_SECTION, state)
