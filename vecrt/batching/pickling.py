@@ -42,10 +42,8 @@ _LINEAGE = uuid.uuid4().hex  # Forks share it.
 _numbers = itertools.count()
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
 _versions: weakref.WeakKeyDictionary[Any, _Version] = weakref.WeakKeyDictionary()
-_constants: dict[
-    int, tuple[script.Route, Any]
-] = {}  # The script's at the last build, by id, with their digests.
-
+# The script's constants at the last build, by id, with their digests.
+_constants: dict[int, tuple[script.Route, Any]] = {}
 _arrived: dict[Any, Any] = {}  # Copies of constants, by their sender, their id there and their digest.
 
 

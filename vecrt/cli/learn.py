@@ -160,7 +160,10 @@ def train(
         with _connection(ray, num_actors or 2, cpus_per_actor or 1):
             for change in changes:
                 arguments |= change
-                function(**arguments) if "out" in arguments else _train_in_runs(function, arguments)
+                if "out" in arguments:
+                    function(**arguments)
+                else:
+                    _train_in_runs(function, arguments)
                 print(f"saved the run in {arguments['out']}", file=sys.stderr)
 
 

@@ -117,9 +117,8 @@ class Crew:
             },
         )
         self._seats: list[Seat] = []
-        self._attributes: dict[
-            str, list[Any]
-        ] = {}  # What `set_attr` gave each env, for an actor that is replaced.
+        # What `set_attr` gave each env, for an actor that is replaced.
+        self._attributes: dict[str, list[Any]] = {}
         try:
             self._factories = Factories([job.factory])
             self._factories.freeze(pickle_registry(), for_child=False)

@@ -53,9 +53,8 @@ def train(
 
     def trainer(job: Job) -> Trainer:
         if mode == "rollouts":
-            return LaggingTrainer(
-                job, Crew(job, needs, max_actor_restarts), 1 if job.max_lag is None else job.max_lag
-            )
+            lag = 1 if job.max_lag is None else job.max_lag
+            return LaggingTrainer(job, Crew(job, needs, max_actor_restarts), lag)
         if not issubclass(job.algorithm, PPO) or job.algorithm.update is not PPO.update:
             raise ValueError(
                 "the mode 'gradients' is for PPO's own update: the others need the samples, so use 'rollouts'"

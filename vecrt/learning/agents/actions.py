@@ -111,7 +111,7 @@ class Actions:
         return np.hstack(columns, dtype=np.float32) if columns[1:] else columns[0]
 
     def log_probs(self, outputs: Outputs, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
-        if self._is_one_number:  # This is in every step, and takes a third of the general way's time.
+        if self._is_one_number:  # The usual case, which is in every step, needs no splitting.
             logits = apply_masks(outputs["logits"], masks)
             return logits[np.arange(len(actions)), actions] - np.logaddexp.reduce(logits, 1)
         actions = actions.reshape(len(actions), len(self.sizes) + self.reals)

@@ -155,7 +155,7 @@ class Agent(Policy):
             masks, states = arrays.map_tree(arrays.to_numpy, (masks, states))
             pairs = zip(self._layout.leaves, self._layout.split(observations))
             observations = self._layout.build(
-                [arrays.to_numpy(x) if isinstance(y, ArrayLeaf) else x for y, x in pairs]
+                [arrays.to_numpy(part) if isinstance(leaf, ArrayLeaf) else part for leaf, part in pairs]
             )
         decision = self.decide(self.normalizer(observations), masks, states, explores)
         decision.extras = {**(decision.extras or {}), "flat_actions": decision.actions}
@@ -205,8 +205,10 @@ class Agent(Policy):
         """Move the normalizer and the learning rate."""
         for experience in experiences:
             self.normalizer.merge(experience.moments)
+        if not self.settings.anneal:
+            return
         share = max(0.0, 1 - self.progress) if self.rate_share is None else self.rate_share
-        for network in self.networks.values() if self.settings.anneal else ():
+        for network in self.networks.values():
             first_rate: Any = network.network_parameters.learning_rate
             network.set_variable_value("learning_rate", first_rate * share)
 

@@ -74,12 +74,8 @@ def mean_losses(steps: Sequence[Losses], storage: Storage) -> dict[str, float]:
     """This is the update's one read from the device."""
     columns: dict[str, list[Any]] = {}
     for step in steps:
-        for name, value in {
-            "loss": step.total,
-            "gradient_norm": step.gradient_norm,
-            **step.losses,
-            **step.extras,
-        }.items():
+        named = {"loss": step.total, "gradient_norm": step.gradient_norm, **step.losses, **step.extras}
+        for name, value in named.items():
             columns.setdefault(name, []).append(value)
     numbers = iter(storage.read([value for column in columns.values() for value in column]))
     means = {name: sum(next(numbers) for _ in column) / len(column) for name, column in columns.items()}

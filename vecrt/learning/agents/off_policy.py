@@ -65,12 +65,14 @@ class OffPolicyAgent(Agent):
         return slice(number * self.network.batch_size, (number + 1) * self.network.batch_size)
 
     def _rows_of(self, observations: Any, part: slice) -> Any:
-        leaves = []
+        leaves: list[Any] = []
         for leaf, values in zip(self._layout.leaves, self._layout.split(observations)):
-            is_sliced = values is not None and isinstance(leaf, ArrayLeaf)
-            leaves.append(
-                values[part] if is_sliced else values and take_leaf(values, np.arange(part.start, part.stop))
-            )
+            if values is None:  # The networks ignore this leaf.
+                leaves.append(None)
+            elif isinstance(leaf, ArrayLeaf):
+                leaves.append(values[part])
+            else:
+                leaves.append(take_leaf(values, np.arange(part.start, part.stop)))
         return self._layout.build(leaves)
 
     @property

@@ -59,11 +59,9 @@ class PPO(Agent):
             )
             notes.moments["returns"] = own = Moments.of(returns[rollout.valid])
             rewards = rewards / self.normalizer.moments.get("returns", Moments()).merge(own).deviation
-        return (
-            rewards
-            if settings.reward_clip is None
-            else rewards.clip(-settings.reward_clip, settings.reward_clip)
-        )
+        if settings.reward_clip is not None:
+            rewards = rewards.clip(-settings.reward_clip, settings.reward_clip)
+        return rewards
 
     def _values(self, rollout: Rollout, scales: list[Scale], predicts_all: bool) -> np.ndarray:
         """One for each observation.
@@ -82,9 +80,9 @@ class PPO(Agent):
         for start in range(0, len(missing), _PREDICT_ROWS):
             part = slice(start, start + _PREDICT_ROWS)
             inputs = self.normalizer(take(self._layout, rollout.observations, missing[part]), scales)
-            values[missing[part]] = self.network.predict(
-                inputs if states is None else Inputs(inputs, states[part])
-            )["values"]
+            if states is not None:
+                inputs = Inputs(inputs, states[part])
+            values[missing[part]] = self.network.predict(inputs)["values"]
         return values
 
     def minibatches(self, samples: Sequence[Samples]) -> Minibatches:
@@ -102,8 +100,8 @@ class PPO(Agent):
         batches.shuffle(batches.summary.advantages, share)
         steps = [batches.train(self.network, self._step) for _ in range(round(self.settings.epochs / share))]
         taken = [losses for losses in steps if losses is not None]
-        for losses in taken[:1]:
-            losses.extras["explained_variance"] = batches.summary.explained_variance
+        if taken:
+            taken[0].extras["explained_variance"] = batches.summary.explained_variance
         return taken
 
     @functools.cached_property

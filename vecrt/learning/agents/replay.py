@@ -166,6 +166,7 @@ class Replay:
         new_rows, new_layers, count = [], [], 0
 
         def number(rows: np.ndarray, first_layer: int) -> None:
+            """Give new numbers to the frames of these observations, from `first_layer` of the stack on."""
             nonlocal count
             layers = np.arange(first_layer, frames.depth)
             total = len(rows) * len(layers)
@@ -179,13 +180,16 @@ class Replay:
         if frames.depth == 1:
             needed = np.union1d(np.flatnonzero(valid), rollout.next_rows[valid])
             number(needed[by_row[needed, 0] < 0], 0)
-        for time, is_step in enumerate(valid if frames.depth > 1 else ()):
-            now, later = time * valid.shape[1] + np.flatnonzero(is_step), rollout.next_rows[time, is_step]
-            number(now[by_row[now, 0] < 0], 0)
-            is_shifted = frames.are_shifted(part[now], part[later])
-            by_row[later[is_shifted], :-1] = by_row[now[is_shifted], 1:]
-            number(later[is_shifted], frames.depth - 1)
-            number(later[~is_shifted], 0)
+        else:
+            for time, is_step in enumerate(valid):
+                now = time * valid.shape[1] + np.flatnonzero(is_step)
+                later = rollout.next_rows[time, is_step]
+                number(now[by_row[now, 0] < 0], 0)
+                # A shifted stack shares all but its newest frame with the one before.
+                is_shifted = frames.are_shifted(part[now], part[later])
+                by_row[later[is_shifted], :-1] = by_row[now[is_shifted], 1:]
+                number(later[is_shifted], frames.depth - 1)
+                number(later[~is_shifted], 0)
         self._make_room(name, count, first_needed, int(valid.sum()))
         frames.append(part, np.concatenate(new_rows), np.concatenate(new_layers))
         return by_row

@@ -70,7 +70,9 @@ class SAC(OffPolicyAgent):
         actor = self.network.train_on_stored(now, ActorTargets(noise[0], slopes, temperature))
 
         entropy, wanted = -log_probs.mean(), self.settings.target_entropy
-        self._move_temperature(entropy - (-self._actions.reals if wanted is None else wanted), rate)
+        if wanted is None:
+            wanted = -self._actions.reals
+        self._move_temperature(entropy - wanted, rate)
         return Losses(
             critic.total + actor.total,
             critic.losses | actor.losses,
@@ -79,6 +81,7 @@ class SAC(OffPolicyAgent):
         )
 
     def _move_temperature(self, gradient: Any, rate: Any) -> None:
+        """One step of Adam, in place: the four names are views of `_temperature`."""
         log, mean, square, steps = (self._temperature[at : at + 1] for at in range(4))
         steps += 1
         mean += 0.1 * (gradient - mean)

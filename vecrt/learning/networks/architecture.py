@@ -76,8 +76,10 @@ class TorchArchitecture(Architecture):
             return losses.ppo_loss(outputs, targets, self.choice_sizes, self.variables)
         if hasattr(targets, "slopes"):
             return losses.actor_loss(outputs, targets)
+        if hasattr(targets, "returns") and hasattr(targets, "actions"):
+            return losses.dqn_loss(outputs, targets)
         if hasattr(targets, "returns"):
-            return (losses.dqn_loss if hasattr(targets, "actions") else losses.critic_loss)(outputs, targets)
+            return losses.critic_loss(outputs, targets)
         raise TypeError(f"there is no loss for targets with the fields {targets._fields}: override `loss`")
 
     def get_model(self) -> list[np.ndarray]:
@@ -102,7 +104,9 @@ class TorchArchitecture(Architecture):
         named = list(self.model.state_dict(keep_vars=True).values())
         self._weights = [tensor.detach() for tensor in named]
         # A layer that is used twice has two names.
-        first_places = {id(tensor): place for place, tensor in reversed(list(enumerate(named)))}
+        first_places: dict[int, int] = {}
+        for place, tensor in enumerate(named):
+            first_places.setdefault(id(tensor), place)
         self._distinct = sorted(first_places.values())
         untrained = first_places.keys() - set(map(id, self._trained))
         self._untrained = [self._weights[place] for place in self._distinct if id(named[place]) in untrained]
@@ -210,7 +214,10 @@ class TorchArchitecture(Architecture):
             number = part.detach() if isinstance(part, torch.Tensor) else part
             if getattr(number, "ndim", 0):
                 raise ValueError(f"the part {name!r} of the loss must be one number, such as its mean")
-            (found.losses if name.endswith("_loss") else found.extras)[name] = number
+            if name.endswith("_loss"):
+                found.losses[name] = number
+            else:
+                found.extras[name] = number
         return flat, found
 
     def accumulate_gradients(self, inputs: Any, targets: Any) -> Losses:

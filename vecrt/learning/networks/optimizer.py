@@ -1,25 +1,32 @@
-"""An optimizer's step, without the bookkeeping that takes a fifth of a small network's gradient step."""
+"""An optimizer's step, without the bookkeeping that is half of its time on a small network."""
 
 import torch
 from torch.optim.adam import adam
 
 
-def take_step(optimizer: torch.optim.Optimizer) -> None:
-    """Another optimizer than that of `TorchArchitecture`, or one with hooks, takes its own way."""
-    group, *others = optimizer.param_groups
-    weights, *more = group["params"]
-    state = optimizer.state[weights]
-    has_hooks = (
+def _is_plain_adam(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is as `TorchArchitecture` builds it, with no hook or scheduler waiting for its `step`."""
+    if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1:
+        return False
+    if (
         "step" in vars(optimizer)
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-    )
-    is_plain = type(optimizer) is torch.optim.Adam and not (
-        others or more or has_hooks or group["weight_decay"]
-    )
-    if not (is_plain and state and group["fused"] and not group["amsgrad"]):
+    ):
+        return False
+    group = optimizer.param_groups[0]
+    if len(group["params"]) > 1 or group["weight_decay"] or group["amsgrad"] or not group["fused"]:
+        return False
+    return bool(optimizer.state[group["params"][0]])
+
+
+def take_step(optimizer: torch.optim.Optimizer) -> None:
+    if not _is_plain_adam(optimizer):
         optimizer.step()
         return
+    group = optimizer.param_groups[0]
+    weights = group["params"][0]
+    state = optimizer.state[weights]
     adam(
         [weights],
         [weights.grad],

@@ -94,10 +94,9 @@ def _labels(groups: list[dict[str, Any]]) -> list[str]:
 
 
 def _group(label: str, curves: dict[int, tuple[np.ndarray, np.ndarray]]) -> Group:
-    first, last = (
-        max(steps[0] for steps, _ in curves.values()),
-        min(steps[-1] for steps, _ in curves.values()),
-    )
+    first = max(steps[0] for steps, _ in curves.values())
+    last = min(steps[-1] for steps, _ in curves.values())
+    # Seeds end their updates a few steps apart, so a metric that was logged once needs some slack.
     if first > last * 1.05:
         raise ValueError(
             f"the runs of {label} have no steps in common: one ends at {last:g}, one begins at {first:g}"
@@ -129,9 +128,8 @@ def plot(metric: str, groups: Sequence[Group], path: Path) -> None:
         lines += axes.plot(group.steps, group.mean, marker="o", markevery=[-1])
         low, high = group.mean - group.deviation, group.mean + group.deviation
         axes.fill_between(group.steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
-    for text in axes.legend(
-        lines, [textwrap.fill(group.label, 70, max_lines=3) for group in groups]
-    ).get_texts():
+    labels = [textwrap.fill(group.label, 70, max_lines=3) for group in groups]
+    for text in axes.legend(lines, labels).get_texts():
         text.set_parse_math(False)
     axes.set_xlabel("env steps")
     axes.set_ylabel(f"{metric}: mean and deviation over seeds", parse_math=False)

@@ -101,7 +101,8 @@ def _score(
     sample: bool = False,
     video: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
-    policy, scenarios = agent if sample else agent.greedy, [(seed, None) for seed in seeds]
+    policy = agent if sample else agent.greedy
+    scenarios = [(seed, None) for seed in seeds]
     mask_key = agent.parameters.mask_key
     return scoring.summarize(
         run_episodes(envs, policy, scenarios, max_steps=max_steps, mask_key=mask_key, video=video)
@@ -122,11 +123,9 @@ class Evaluator:
     @functools.cached_property
     def _best(self) -> float:
         folder = self._loop.folder
-        return (
-            float(folder.read_checkpoint(BEST)["best"]["score"])
-            if (folder.path / BEST).exists()
-            else -math.inf
-        )
+        if not (folder.path / BEST).exists():
+            return -math.inf
+        return float(folder.read_checkpoint(BEST)["best"]["score"])
 
     def _check_envs(self) -> None:
         """An env that cannot be evaluated fails now, and not in mid-run."""

@@ -23,13 +23,8 @@ from vecrt.learning.runs.settings import ALGORITHMS, Settings, validated
 FORMAT_VERSION = 3
 CHECKPOINT, BEST = "checkpoint.safetensors", "best.safetensors"
 _SETTINGS, _EXACT, _LOCK, _DIGEST = "run.json", "exact-resume.zip", ".lock", "sha256"
-RUN_SECTIONS = (
-    "metrics",
-    "windows",
-    "schedule",
-    "exact",
-    "best",
-)  # A checkpoint has these beside the agent's.
+# A checkpoint has these sections beside the agent's.
+RUN_SECTIONS = ("metrics", "windows", "schedule", "exact", "best")
 _REPLAY = "replay.npz"
 _LARGEST_SETTINGS = 1 << 20
 

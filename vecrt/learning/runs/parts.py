@@ -87,7 +87,9 @@ class Parts:
 
     def algorithm(self, settings: Settings) -> type[Agent]:
         given = self.algo or _needed(settings.algo, "algo")
-        return ALGORITHMS.get(given) or names.load_class(given, Agent) if isinstance(given, str) else given
+        if not isinstance(given, str):
+            return given
+        return ALGORITHMS.get(given) or names.load_class(given, Agent)
 
 
 def _architecture_name(architecture: ArchitectureFactory | str) -> str | None:
@@ -103,9 +105,10 @@ def _algorithm_name(algo: type[Agent] | str) -> str | None:
         return algo
     if not (isinstance(algo, type) and issubclass(algo, Agent)):
         raise TypeError(f"`algo` must be 'ppo', 'dqn', 'sac' or a subclass of Agent, got {algo!r:.60}")
-    return next((name for name, own in ALGORITHMS.items() if own is algo), None) or names.class_name(
-        algo, Agent
-    )
+    for name, built_in in ALGORITHMS.items():
+        if built_in is algo:
+            return name
+    return names.class_name(algo, Agent)
 
 
 def _needed(text: str | None, argument: str) -> str:

@@ -80,10 +80,8 @@ class Settings:
             hint = f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(known)}"
             raise ValueError(f"{self.algo or agent.__name__} has no hyperparameter {name!r}; {hint}")
         for each in (each for kind in kinds for each in dataclasses.fields(kind)):
-            if isinstance(given.get(each.name), bool) and each.type not in (
-                bool,
-                "bool",
-            ):  # It would pass for 0 or 1.
+            is_switch = each.type in (bool, "bool")
+            if isinstance(given.get(each.name), bool) and not is_switch:  # It would pass for 0 or 1.
                 raise ValueError(f"`{each.name}` is not a switch, so it cannot be {given[each.name]}")
         algorithm, network = (
             validated(kind, {name: given[name] for name in own if name in given})

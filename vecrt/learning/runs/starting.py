@@ -39,11 +39,11 @@ def new_run(given: dict[str, Any], parts: Parts) -> tuple[Settings, Start]:
 
 def _spelled_out(fields: dict[str, Any], parts: Parts) -> Settings:
     settings = validated(Settings, fields)
-    settings = settings.spelled_out(algorithm := parts.algorithm(settings))
+    algorithm = parts.algorithm(settings)
+    settings = settings.spelled_out(algorithm)
     plain = json.loads(json.dumps(settings.hyperparameters, default=pydantic_core.to_jsonable_python))
-    for name, value in (
-        dataclasses.replace(settings, hyperparameters=plain).spelled_out(algorithm).hyperparameters.items()
-    ):
+    read_back = dataclasses.replace(settings, hyperparameters=plain).spelled_out(algorithm)
+    for name, value in read_back.hyperparameters.items():
         if value != settings.hyperparameters[name]:
             raise ValueError(
                 f"`{name}` would be read back from run.json as {value!r:.60}: give its field an exact type"
@@ -53,11 +53,10 @@ def _spelled_out(fields: dict[str, Any], parts: Parts) -> Settings:
 
 def _from_another(path: Path, given: dict[str, Any], parts: Parts) -> tuple[Settings, State]:
     """It brings its weights and its moments. The optimizer, the schedules and the metrics begin anew."""
-    folder, file = (
-        (RunFolder(path.parent), path.name)
-        if path.suffix == ".safetensors"
-        else (RunFolder(path), CHECKPOINT)
-    )
+    if path.suffix == ".safetensors":
+        folder, file = RunFolder(path.parent), path.name
+    else:
+        folder, file = RunFolder(path), CHECKPOINT
     theirs = folder.read_settings()
     fixed = {name: theirs.hyperparameters[name] for name in _OF_THE_WEIGHTS if name in theirs.hyperparameters}
     fields = {"algo": theirs.algo, "architecture": theirs.architecture, **given, "init_from": str(path)}
@@ -90,7 +89,9 @@ def resumed_run(
     # A kill between the two files leaves the exact one a save behind.
     least = int(state["exact"]["earlier_steps"]) if "exact" in state else done
     if is_exact and (found := folder.read_exact()) and steps_done(found[0]) >= least:
-        state, exact, is_watched = found[0], (found[1], found[2]), len(found) > 3 and found[3]
+        state, transient, generators, *since_format_3 = found
+        exact = transient, generators
+        is_watched = since_format_3[0] if since_format_3 else False
     elif is_exact and done:
         logger.warning("this resume is not exact: %s was last saved without exact_resume", folder.path)
     history = state["metrics"]["steps"].tolist() if "metrics" in state else []
@@ -124,9 +125,9 @@ def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str
 def retire_best(folder: RunFolder, settings: Settings, steps: int) -> None:
     """Scores on another env cannot be compared, so a resume that changes it begins a new contest."""
     stored, path = folder.read_settings(), folder.path / BEST
-    if path.exists() and (stored.eval_env_kwargs, stored.eval_wrappers) != (
-        settings.eval_env_kwargs,
-        settings.eval_wrappers,
-    ):
+    has_changed = (
+        stored.eval_env_kwargs != settings.eval_env_kwargs or stored.eval_wrappers != settings.eval_wrappers
+    )
+    if has_changed and path.exists():
         kept = path.replace(path.with_stem(f"best-until-{steps}"))
         logger.warning("the env for evaluations has changed, so the best agent so far is now in %s", kept)

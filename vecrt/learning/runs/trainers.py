@@ -182,9 +182,9 @@ class LaggingTrainer:
         while len(self._rounds) <= self._max_lag:
             self._rounds.append(self._collectors.begin(behaviour))
         collected = self._collectors.finish(self._rounds.popleft())
-        return Update(
-            collected, self.agent.learn([each.experience for each in collected]) if collected else {}
-        )
+        if not collected:  # Every actor of this round was lost.
+            return Update([], {})
+        return Update(collected, self.agent.learn([each.experience for each in collected]))
 
     def resting_envs(self) -> Any:
         for round in self._rounds:

@@ -127,10 +127,10 @@ def train(
         if settings.eval_in_place and _trainer is not on_one_machine:
             raise ValueError("`eval_in_place` is for one machine: on Ray the run's envs are on the actors")
         algorithm, factory = parts.algorithm(settings), parts.factory(settings)
+        if start.is_watched:
+            factory = watching.watched(factory, watching.from_state(start.state))
         job = Job(
-            factory=watching.watched(factory, watching.from_state(start.state))
-            if start.is_watched
-            else factory,
+            factory=factory,
             architecture=parts.network(settings),
             algorithm=algorithm,
             parameters=settings.parameters(algorithm),

@@ -179,10 +179,9 @@ def evaluating(envs: Any, learned: Learned) -> Iterator[None]:
 
 def pooled(parts: Sequence[Learned]) -> Learned:
     """The moments of all the envs' rows, with the count of one env, which each of them goes on from."""
-    merged = {
-        name: functools.reduce(Moments.merge, [x[name] for x in parts])
-        for name in (parts[0] if parts else ())
-    }
+    if not parts:
+        return {}
+    merged = {name: functools.reduce(Moments.merge, [x[name] for x in parts]) for name in parts[0]}
     return {name: each._replace(rows=each.rows / len(parts)) for name, each in merged.items()}
 
 

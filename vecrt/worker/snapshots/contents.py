@@ -76,8 +76,10 @@ def put(value: Any, contents: Any) -> None:
             value[...] = contents
     elif kind is np.random.Generator:
         value.bit_generator.state = contents
-    elif kind in _GENERATORS:
-        value.setstate(contents) if kind is random.Random else value.set_state(contents)
+    elif kind is random.Random:
+        value.setstate(contents)
+    elif kind is np.random.RandomState:
+        value.set_state(contents)
     elif kind is CellType:
         if contents[0] is not Absent:
             value.cell_contents = contents[0]
@@ -87,7 +89,10 @@ def put(value: Any, contents: Any) -> None:
             value.update(contents)
     elif kind in _CONTAINERS:
         value.clear()
-        value.update(contents) if isinstance(value, dict) else value.extend(contents)
+        if isinstance(value, dict):
+            value.update(contents)
+        else:
+            value.extend(contents)
     else:
         _put_attributes(value, *contents)
 

@@ -55,12 +55,10 @@ class Saver(pickling.Pickler):
         self.search = paths.Search(layers)
         self.hooked: dict[int, paths.Path] = {}
         self.last: Any = None
-        self._layers, self._factory, self._outsides, self._is_in_place = (
-            layers,
-            factory,
-            outsides,
-            is_in_place,
-        )
+        self._layers = layers
+        self._factory = factory
+        self._outsides = outsides
+        self._is_in_place = is_in_place
         self._stand_ins: dict[int, Any] = {id(layer): place for place, layer in enumerate(layers)}
         self._stand_ins[id(CONTEXT)] = loading.CONTEXT_ID
         for layer in layers:

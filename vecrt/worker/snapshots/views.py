@@ -27,9 +27,8 @@ class Views:
         self._search = search
         self._address_of = address_of
         self._is_in_place = is_in_place
-        self._blocks: list[
-            tuple[int, int, Any]
-        ] = []  # Memory that is copied: its start, its end, its holder.
+        # Memory that is copied: its start, its end, its holder.
+        self._blocks: list[tuple[int, int, Any]] = []
         self._storages: dict[int, Recipe] = {}
         self._physics_arrays: list[tuple[int, int, Recipe]] | None = None
 
