@@ -6,6 +6,7 @@ import threading
 
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -363,3 +364,21 @@ def test_a_copy_that_collects_has_all_of_an_algorithms_state_and_cannot_change_i
     assert agent.seen == agent.updates - 2 > 0
     with pytest.raises(ValueError, match="changed its 'own' while collecting"):
         train(tmp_path / "wrong", algo=CountingInPrepare, **settings)
+
+
+def test_a_variable_is_set_and_read_by_the_keyword_name():
+    definition = learning.SpacesDefinition(BOX, spaces.Discrete(2))
+    network = learning.PPO(learning.TorchArchitecture, learning.AgentParameters(), definition).network
+    network.set_variable_value(name="clip_range", value=0.3)
+    assert network.get_variable_value(name="clip_range") == 0.3
+
+
+@slow
+def test_a_box_of_bools_is_exported(tmp_path):
+    space = spaces.Box(0, 1, (6,), np.bool_)
+    env = functools.partial(Sampler, space)
+    agent = train(tmp_path / "run", env)
+    learning.export(tmp_path / "run", tmp_path / "policy.onnx", env=env)
+    observations = np.eye(6, dtype=np.bool_)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert_same(session.run(None, {"observation": observations})[0], agent.act(observations))

@@ -9,6 +9,7 @@ import onnxruntime
 import pettingzoo
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers.utils import RunningMeanStd
 
 from tests.checks import slow
 from vecrt import learning
@@ -194,3 +195,21 @@ def test_an_env_that_is_rebuilt_keeps_its_wrappers_moments(tmp_path):
     settings = {"steps": 400, "vector_kwargs": {"num_workers": 1, "recycle_steps": 300}}
     last_metrics(Sign, tmp_path, wrappers=["NormalizeObservation"], **settings)
     assert learning.load_env(tmp_path).get_wrapper_attr("obs_rms").count > 350  # Of 400 observations.
+
+
+class NormalizeParts(gymnasium.ObservationWrapper):
+    """It keeps a dict of moments, as wrappers for Dict observations do."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.obs_rms = {"arm/angle": RunningMeanStd(shape=(1,))}
+
+    def observation(self, observation):
+        self.obs_rms["arm/angle"].update(observation[None])
+        return observation
+
+
+def test_a_dict_of_moments_is_kept(tmp_path):
+    last_metrics(Sign, tmp_path, wrappers=[NormalizeParts])
+    moments = learning.load_env(tmp_path).get_wrapper_attr("obs_rms")["arm/angle"]
+    assert round(moments.count) == 41 and 15 < moments.mean < 25
