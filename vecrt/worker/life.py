@@ -80,6 +80,7 @@ def _live(post: Post) -> None:
     native.offer_stack(post.log)
     atexit._clear()  # The caller's handlers are the caller's to run.
     post.origin.adopt(post.variables, post.threads)
+    _forget_event_loop()
     gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
 
     def open_board(plan: Plan) -> Board:
@@ -110,6 +111,14 @@ def _live(post: Post) -> None:
         multiprocess.util._flush_std_streams()
         os._exit(code)  # A thread that an env left running must not keep the worker alive.
     sys.exit(code)
+
+
+def _forget_event_loop() -> None:
+    """A fork inherits the caller's loop, which may be running, as in a notebook. Python 3.12 drops it."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is not None and sys.version_info < (3, 12):
+        policy_class = type(asyncio.get_event_loop_policy())
+        asyncio.set_event_loop_policy(policy_class())
 
 
 def _end_as_python_does(status: progress.Progress) -> None:
