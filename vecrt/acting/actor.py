@@ -166,9 +166,16 @@ def _check_items(leaf: Leaf, items: list[Any] | tuple[Any, ...]) -> None:
             is_one_number = shape in ((), (1,)) and leaf.shape in ((), (1,))
             is_wrong = shape != leaf.shape and not is_one_number
         else:
-            is_wrong = isinstance(leaf.space, spaces.Text) and not isinstance(item, str)
+            is_wrong = isinstance(leaf.space, spaces.Text) and not _is_text(item)
         if is_wrong:
             raise ValueError(f"{leaf.name}: expected one sample of {leaf.space} a row, got {item!r:.80}")
+
+
+def _is_text(item: Any) -> bool:
+    """A string, a chat message or a list of messages."""
+    if isinstance(item, list):
+        return all(isinstance(message, Mapping) for message in item)
+    return isinstance(item, str | Mapping)
 
 
 def _checked_extras(extras: Any, count: int) -> Mapping[str, Any]:

@@ -7,8 +7,25 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+
+class AnyValue(spaces.Space[Any]):
+    """Stands in for a space that an env does not declare. Its values pass as they are."""
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def sample(self, mask: Any = None, probability: Any = None) -> Any:
+        raise NotImplementedError("the env declares no space, so there is nothing to sample from")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnyValue)
+
+    def __repr__(self) -> str:
+        return "AnyValue()"
+
+
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-RAGGED_SPACES = (spaces.Graph, spaces.Sequence, spaces.Text, spaces.OneOf)
+RAGGED_SPACES = (spaces.Graph, spaces.Sequence, spaces.Text, spaces.OneOf, AnyValue)
 
 MAX_DEPTH = 100  # Python's default recursion limit lets a space that is nested this deep be pickled.
 

@@ -18,7 +18,7 @@ _graph_fields = attrgetter(*GraphBatch.__slots__)
 
 
 class Codec:
-    """Graph, Sequence, Text and OneOf values, batched as a tuple."""
+    """Graph, Sequence, Text and OneOf values, and those of envs with no spaces, batched as a tuple."""
 
     def __init__(self, leaf: Leaf) -> None:
         self.leaf = leaf

@@ -166,7 +166,7 @@ class Board:
         for env in envs if sent else ():
             start, stop = stop, stop + edges[env + 1] - edges[env]
             own = {position: part[start:stop] for position, part in sent.items()}
-            is_simple = all(type(value) in (int, float) for part in own.values() for value in part)
+            is_simple = all(type(value) in (int, float, str) for part in own.values() for value in part)
             payloads[env] = (pickling.dumps_reply if is_simple else pickling.dumps)(own)
         return payloads
 

@@ -364,7 +364,7 @@ class Group:
         if old is not None:
             self.surroundings.enter(index)
             with contextlib.suppress(Exception):  # It has failed already, and that error was reported.
-                old.kind.env.close()
+                old.kind.close()
             with offspring.pipes_closed():
                 del old
         self._progress.mark(progress.BUILD, index)
@@ -404,7 +404,7 @@ class Group:
                 self._progress.mark(progress.CLOSE, record.index)
             try:
                 self.surroundings.enter(record.index)
-                record.kind.env.close()
+                record.kind.close()
             except CutOff:
                 pass  # The caller names it.
             except Exception:

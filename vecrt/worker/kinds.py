@@ -15,7 +15,7 @@ from vecrt.batching import events
 from vecrt.batching.actions import unbatch
 from vecrt.batching.empty import empty_sample
 from vecrt.batching.layout import Layout
-from vecrt.batching.leaves import ArrayLeaf
+from vecrt.batching.leaves import AnyValue, ArrayLeaf
 from vecrt.batching.records import InfoWriter
 from vecrt.board.board import Board, Rows
 from vecrt.worker.rewards import find_reward_space
@@ -80,6 +80,9 @@ class Single:
         """`actions` has a batch for each leaf of `layout`, in which this env's rows start `at`."""
         action = layout.build([leaf[at] for leaf in actions]) if layout.is_nested else actions[0][at]
         return (self.known_step or self.find_step() or self.env.step)(action)
+
+    def close(self) -> None:
+        self.env.close()
 
     def find_step(self) -> Callable[[Any], Any] | None:
         self.known_step = shortcut(self.env)
@@ -155,6 +158,33 @@ class Layered(Single):
 
     def set(self, name: str, value: Any) -> None:
         setattr(self._owner(name), name, value)
+
+
+class Plain(Layered):
+    """An object with `reset` and `step` that is no Gymnasium env, or that lacks a space, as GEM's envs do."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = _declared_space(env, "observation_space")
+        self.action_space = _declared_space(env, "action_space")
+        self.reward_space = find_reward_space(layers(env))
+
+    def reset(self, **arguments: Any) -> tuple[Any, Any]:
+        """Its `reset` need not take the keywords that the user does not give."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        result = super().reset(**given)
+        if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict | None):
+            raise TypeError(f"`reset` must return (observation, info), got {result!r:.80}")
+        return result
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+def _declared_space(env: Any, name: str) -> Any:
+    space = getattr(env, name, None)
+    return AnyValue() if space is None else space
 
 
 class Batched(Layered):

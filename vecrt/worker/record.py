@@ -13,7 +13,7 @@ from vecrt.batching import records
 from vecrt.board.board import Rows
 from vecrt.sensing.in_place import InPlaceEnv, find_in_place
 from vecrt.worker.agents import AgentDict, AgentRows
-from vecrt.worker.kinds import Batched, Result, Single
+from vecrt.worker.kinds import Batched, Plain, Result, Single
 
 
 class EnvState(enum.Enum):
@@ -80,6 +80,9 @@ def record_for(index: int, env: Any, agents: str, mode: AutoresetMode) -> Record
         )
     if "ParallelEnv" in bases:
         return Record(index, AgentDict(env) if agents == "dict" else AgentRows(env))
-    if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):
-        raise TypeError(f"the factory must return a gymnasium.Env with its spaces set, got {env!r:.80}")
-    return Record(index, Single(env), find_in_place(env))
+    if isinstance(env, type) or not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise TypeError(f"the factory must return an env, with `reset` and `step`, got {env!r:.80}")
+    has_spaces = all(getattr(env, name, None) is not None for name in ("observation_space", "action_space"))
+    if isinstance(env, gymnasium.Env) and has_spaces:
+        return Record(index, Single(env), find_in_place(env))
+    return Record(index, Plain(env))
