@@ -13,8 +13,8 @@ from vecrt.board.protocol import FAILED, Order, Reply, lanes_of
 from vecrt.cluster import direct
 from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
 from vecrt.cluster.wire import Wire, wires_for
-from vecrt.supervisor.clock import SLICE
 from vecrt.supervisor.local import LocalBackend
+from vecrt.system.clock import SLICE
 
 _NO_ORDER = Order(observes=False)
 

@@ -12,12 +12,11 @@ import psutil
 
 from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_of
-from vecrt.supervisor import clock
 from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.process import WorkerProcess, wait_for_closing
 from vecrt.supervisor.starting import Starter
-from vecrt.system import native, offspring
+from vecrt.system import clock, native, offspring
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family
 from vecrt.system.signals import Signals

@@ -21,11 +21,11 @@ from vecrt.board.protocol import (
     request,
 )
 from vecrt.supervisor.backend import Backend
-from vecrt.supervisor.clock import SLICE, RunningClock
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.planning import make_plan
 from vecrt.supervisor.recovery import Recovery, Referee
 from vecrt.supervisor.recycling import Recycler
+from vecrt.system.clock import SLICE, RunningClock
 from vecrt.worker.errors import WorkerError, name_envs
 from vecrt.worker.progress import CLOSE_SECONDS
 from vecrt.worker.server import Description

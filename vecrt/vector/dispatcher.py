@@ -13,8 +13,8 @@ from vecrt.board import protocol
 from vecrt.board.board import Board
 from vecrt.board.protocol import LANES, SKIP, STEP, STEPS, Order
 from vecrt.board.reading import Reader
-from vecrt.supervisor.clock import RunningClock
 from vecrt.supervisor.supervisor import Supervisor
+from vecrt.system.clock import RunningClock
 from vecrt.vector import arrivals
 from vecrt.vector.arrivals import Arrival
 from vecrt.vector.lending import Lender
