@@ -92,8 +92,8 @@ typedef struct {
 } Counters;
 
 typedef struct {
-    _Atomic int64_t sent, order, done, reply, seen, ticket;
-    char padding[16];
+    _Atomic int64_t sent, order, done, reply, seen, ticket, taken;
+    char padding[8];
 } Line; /* One for each lane. */
 
 typedef struct {
@@ -102,6 +102,7 @@ typedef struct {
     long count, skips, misses; /* `count` is of the lanes. */
     int64_t tickets;
     double penalty;
+    _Atomic bool is_woken; /* Another thread wants `collect` to return. */
 } Signals;
 
 static long futex(_Atomic uint32_t *word, int operation, uint32_t value, double deadline, uint32_t bits) {
@@ -111,8 +112,10 @@ static long futex(_Atomic uint32_t *word, int operation, uint32_t value, double 
 
 static bool is_busy(Line *line) { return line->sent != line->done; }
 
+static bool is_untaken(Line *line) { return line->sent != line->taken; }
+
 static bool has_order(Signals *self, long worker) {
-    return is_busy(&self->lines[LANES * worker]) || is_busy(&self->lines[LANES * worker + 1]);
+    return is_untaken(&self->lines[LANES * worker]) || is_untaken(&self->lines[LANES * worker + 1]);
 }
 
 static bool has_replies(Signals *self, long Py_UNUSED(unused)) {
@@ -202,7 +205,9 @@ static PyObject *signals_take(Signals *self, PyObject *args) {
     }
     if (!self->skips) go_home(home); /* One that sleeps is better off where it is woken. */
     Line *own = &self->lines[LANES * worker];
-    int second = is_busy(own + 1) && (!is_busy(own) || own[1].ticket < own[0].ticket); /* The older order. */
+    /* The older order. The first lane is read last, so that an order for it is never overtaken. */
+    int second = is_untaken(own + 1) && (!is_untaken(own) || own[1].ticket < own[0].ticket);
+    own[second].taken = own[second].sent;
     return Py_BuildValue("lL", LANES * worker + second, (long long)own[second].order);
 }
 
@@ -237,7 +242,7 @@ static PyObject *signals_collect(Signals *self, PyObject *args) {
     for (bool first = true; timeout > 0 && now() < deadline; first = false) {
         /* The count is read before the lines, so the wait may end too early but never too late. */
         uint32_t replies = counters->replies, more = missing(self, every);
-        if (!more) break;
+        if (!more || self->is_woken) break;
         counters->wanted = replies + more;
         Py_BEGIN_ALLOW_THREADS
         if (!first || !spin(self, has_replies, 0)) {
@@ -249,6 +254,7 @@ static PyObject *signals_collect(Signals *self, PyObject *args) {
         Py_END_ALLOW_THREADS
         if (PyErr_CheckSignals()) return NULL;
     }
+    self->is_woken = false;
     PyObject *found = PyDict_New();
     for (long lane = 0; found && lane < self->count; lane++) {
         Line *line = &self->lines[lane];
@@ -260,6 +266,13 @@ static PyObject *signals_collect(Signals *self, PyObject *args) {
         Py_XDECREF(word);
     }
     return found;
+}
+
+static PyObject *signals_wake(Signals *self, PyObject *Py_UNUSED(unused)) {
+    self->is_woken = true;
+    self->counters->replies += (uint32_t)self->count;
+    if (self->counters->caller_sleeps) futex(&self->counters->replies, FUTEX_WAKE, 1, 0, 0);
+    Py_RETURN_NONE;
 }
 
 static PyObject *signals_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -280,6 +293,7 @@ static PyObject *signals_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
 static PyMethodDef signals_methods[] = {
     {"ring", METHOD(signals_ring), METH_VARARGS, NULL},
     {"collect", METHOD(signals_collect), METH_VARARGS, NULL},
+    {"wake", METHOD(signals_wake), METH_NOARGS, NULL},
     {"take", METHOD(signals_take), METH_VARARGS, NULL},
     {"answer", METHOD(signals_answer), METH_VARARGS, NULL},
     {0},
@@ -552,7 +566,7 @@ typedef struct {
     HEAD PyObject *observation, *action, *dtypes, *rewards, *flags, *infos;
     PyObject *running, *ended; /* Two of an env's states. */
     int step_resets;           /* Whether STEP resets an env at once if its episode ends. */
-    Switch *surroundings;
+    Switch *surroundings; /* NULL if the envs are on threads. */
     uint8_t *tasks, *slots;
     double *seconds;
     volatile int64_t *progress;
@@ -604,7 +618,7 @@ static PyObject *store_reset(Stepper *self, npy_intp index, PyObject *env, PyObj
 }
 
 static PyObject *advance(Stepper *self, npy_intp index, PyObject *env, General *general) {
-    if (!switch_owner(self->surroundings, index)) {
+    if (self->surroundings && !switch_owner(self->surroundings, index)) {
         PyObject *entered = PyObject_CallFunction(general->enter, "n", (Py_ssize_t)index);
         if (!entered) return NULL;
         Py_DECREF(entered);
@@ -653,7 +667,7 @@ static PyObject *stepper_run(Stepper *self, PyObject *args) {
         Py_DECREF(result);
         double after = now();
         self->seconds[index] += after - before;
-        if (after - before > SLOW_SECONDS) check_folder(self->surroundings);
+        if (after - before > SLOW_SECONDS && self->surroundings) check_folder(self->surroundings);
         before = after;
     }
     Py_RETURN_NONE;
@@ -662,15 +676,17 @@ static PyObject *stepper_run(Stepper *self, PyObject *args) {
 static PyObject *stepper_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Stepper *self = create(type, args);
     PyArrayObject *tasks, *slots, *seconds, *progress;
+    PyObject *surroundings;
     PyTypeObject *array = &PyArray_Type, *tuple = &PyTuple_Type;
-    if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!OOpO!", &self->observation, &self->action, tuple,
+    if (!self || !PyArg_ParseTuple(args, "OOO!O!O!O!O!O!O!O!OOpO", &self->observation, &self->action, tuple,
                                    &self->dtypes, array, &self->rewards, tuple, &self->flags, array,
                                    &self->infos, array, &tasks, array, &slots, array, &seconds, array,
-                                   &progress, &self->running, &self->ended, &self->step_resets, &SwitchType,
-                                   &self->surroundings)) {
+                                   &progress, &self->running, &self->ended, &self->step_resets,
+                                   &surroundings)) {
         Py_XDECREF(self);
         return NULL;
     }
+    self->surroundings = Py_IS_TYPE(surroundings, &SwitchType) ? (Switch *)surroundings : NULL;
     self->tasks = PyArray_DATA(tasks);
     self->slots = PyArray_DATA(slots);
     self->seconds = PyArray_DATA(seconds);

@@ -15,7 +15,7 @@ URGENT = 1  # A reply with this bit ends a wait for every worker.
 # while it has been sent more orders than it has done. The tickets tell which of two orders came first.
 _LANES = 2  # Of each worker.
 _LINE = 8
-_SENT, _ORDER, _DONE, _REPLY, _SEEN, _TICKET = range(6)
+_SENT, _ORDER, _DONE, _REPLY, _SEEN, _TICKET, _TAKEN = range(7)
 _SPIN_SECONDS = 0.001
 _MOST_SKIPS, _FREE_MISSES = 1024, 2
 _IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
@@ -24,8 +24,8 @@ _IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
 class Signals:
     """The caller uses `ring` and `collect`, and each of `count` workers `take` and `answer`.
 
-    This is the general form, on semaphores. With the compiled core on Linux those four are the core's, on the
-    same cells: there one system call wakes all workers, and only the last to finish wakes the caller.
+    This is the general form, on semaphores. With the compiled core on Linux those and `wake` are the core's, on
+    the same cells: there one system call wakes all workers, and only the last to finish wakes the caller.
     """
 
     def __init__(self, count: int, file: Any = None, semaphores: list[Any] | None = None) -> None:
@@ -36,14 +36,14 @@ class Signals:
         self._cells = page.data.cast("q")[_LINE:]
         self._skips, self._misses, self._penalty = 0, 0, 0.0
         self._tickets = 0
+        self._is_woken = False
         if semaphores is None:
             semaphores = [] if core and native.HAS_FUTEX else [native.Semaphore() for _ in range(count + 1)]
         self._semaphores = semaphores
         if not semaphores:
             compiled = core.Signals(page, _LANES * count)
-            vars(self).update(
-                {name: getattr(compiled, name) for name in ("ring", "collect", "take", "answer")}
-            )
+            for name in ("ring", "collect", "wake", "take", "answer"):
+                setattr(self, name, getattr(compiled, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Signals, (self._count, self._file, self._semaphores)
@@ -76,22 +76,31 @@ class Signals:
                 replies[at // _LINE] = word = cells[at + _REPLY]
                 every = every and not word & URGENT
                 owing.remove(at)
-            if (replies and not every) or monotonic() >= deadline:
+            if (replies and not every) or self._is_woken or monotonic() >= deadline:
                 break
+        self._is_woken = False
         return replies
 
+    def wake(self) -> None:
+        """From any thread of the caller: end the present `collect` early, or else the next."""
+        self._is_woken = True
+        self._semaphores[-1].post()
+
     def take(self, worker: int, home: int) -> tuple[int, int]:
-        """Wait for an order, and return the lane and the word of the oldest.
+        """Wait for an order, and return the lane and the word of the oldest that is not taken yet.
 
         The core moves a worker that does not have to sleep to the processor `home`.
         """
-        busy: list[int] = []
-        while not busy:
+        cells = self._cells
+        lines = (_LANES * worker + 1) * _LINE, _LANES * worker * _LINE
+        untaken: list[int] = []
+        while not untaken:
             if self._wait(self._semaphores[worker], None):
-                busy = [lane for lane in (_LANES * worker, _LANES * worker + 1) if self.is_busy(lane)]
+                untaken = [at for at in lines if cells[at + _SENT] != cells[at + _TAKEN]]
         self._fence()
-        lane = busy[0] if len(busy) == 1 else min(busy, key=lambda each: self._cells[each * _LINE + _TICKET])
-        return lane, self._cells[lane * _LINE + _ORDER]
+        at = untaken[0] if len(untaken) == 1 else min(untaken, key=lambda each: cells[each + _TICKET])
+        cells[at + _TAKEN] = cells[at + _SENT]
+        return at // _LINE, cells[at + _ORDER]
 
     def answer(self, lane: int, word: int) -> None:
         cells, at = self._cells, lane * _LINE
@@ -146,7 +155,8 @@ class Signals:
     def forget(self, lane: int) -> None:
         """Drop the order or the reply of a worker that is gone."""
         at = lane * _LINE
-        self._cells[at + _DONE] = self._cells[at + _SEEN] = self._cells[at + _SENT]
+        for cell in (_TAKEN, _DONE, _SEEN):
+            self._cells[at + cell] = self._cells[at + _SENT]
 
     def ring_again(self) -> None:
         """Make up for a `ring` that was interrupted. The core's cannot be."""
