@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -28,9 +28,11 @@ _CACHED_FORMS = 1024  # Bounded, since keys and shapes may differ in every step.
 class InfoWriter:
     """Collects the infos of one step. Each is copied when it is added, so an env may reuse its dict."""
 
+    # By the keys and types of a flat info: its pickled form, and the function that packs its values.
+    _flat: ClassVar[dict[tuple[Any, ...], tuple[bytes, Any]]] = {}
+
     def __init__(self) -> None:
         self.records: list[Record] = []
-        self._flat: dict[tuple[Any, ...], tuple[bytes, Any]] = {}
 
     def add(self, env: int, info: dict[Any, Any]) -> None:
         values = info.values()
@@ -88,9 +90,9 @@ class InfoWriter:
             block[name] = column
         self.records.append((int(rows[0]), form, block.tobytes(), None))
 
-    def discard(self, first: int) -> None:
-        """Forget what was added for the row `first` and later ones."""
-        self.records = [record for record in self.records if record[0] < first]
+    def discard(self, rows: slice) -> None:
+        """Forget what was added for these rows."""
+        self.records = [record for record in self.records if not rows.start <= record[0] < rows.stop]
 
     def finish(self) -> list[Group]:
         """Return the records joined by form, as built-in values, and start afresh."""

@@ -41,6 +41,8 @@ class Plan:
     packed: bool
     slots: int
     replaces: bool
+    executor: str | None = None  # "threads" or "loop", if a worker's envs wait at the same time.
+    most_at_once: int | None = None  # Then, how many of a worker's envs may step or reset at one time.
 
     @property
     def marks_autoreset(self) -> bool:

@@ -2,13 +2,14 @@
 
 import math
 import pickle
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecrt.batching import pickling
-from vecrt.system.mailbox import Mailbox
+from vecrt.system.mailbox import Mailbox, PrivateMailbox
 
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
@@ -39,15 +40,18 @@ class Journal:
     many of its bytes are complete.
     """
 
-    def __init__(self, mailbox: Mailbox, publish: Callable[[int], None]) -> None:
+    def __init__(self, mailbox: Mailbox | PrivateMailbox, publish: Callable[[int], None]) -> None:
         self.size = 0
         self._mailbox = mailbox
         self._publish = publish
         self._set_aside = b""
         self._is_reply = False
+        self._lock = threading.Lock()
 
     def note(self, entry: Any) -> None:
-        self._extend_to(self._write(entry))
+        """From any thread."""
+        with self._lock:
+            self._extend_to(self._write(entry))
 
     def allocate(self, name: Hashable, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """Return an array in the journal. It takes the place of an earlier one of that name."""

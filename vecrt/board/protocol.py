@@ -3,13 +3,18 @@
 A worker has two lanes, and each lane has at most one order at a time. The first lane has the worker's envs
 with even numbers, and the second those with odd ones, so the worker can step one half while the caller has
 the other. Lanes are numbered through all workers: those of worker w are 2 * w and 2 * w + 1.
+
+If the envs are on threads or on an event loop, each has an *env lane* of its own, in place of the halves.
+Their orders and replies travel through the worker's two lanes, as `supervisor/streams.py` describes.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecrt.batching import pickling
 
 LANES = 2
+_FIRST_ENV_LANE = 1 << 24
 
 # An env's task, on the board. The core knows the first four by their numbers.
 SKIP = 0
@@ -39,8 +44,9 @@ class Order(NamedTuple):
         observes: It leaves its results on the board.
         steps: How many steps it takes, as a mean over all the worker's envs.
         is_half: It covers only its lane's envs. Any other order covers the whole worker, and goes to the
-            first lane while both are free.
+            first lane while all the worker's lanes are free.
         rolls: It is a rollout, so its reply starts with the worker's journal.
+        cancels: It is no order, but asks to cancel the coroutine of an env lane's order. It gets no reply.
     """
 
     message: bytes = b""
@@ -48,24 +54,55 @@ class Order(NamedTuple):
     steps: float = 1
     is_half: bool = False
     rolls: bool = False
+    cancels: bool = False
 
 
 def request(method: str, *args: Any, observes: bool = False, steps: float = 0) -> Order:
     """An order to call a method of the worker's `Server`."""
-    return Order(pickling.dumps((method, args)), observes, steps)
+    # The tasks' payloads are bytes already, and the standard pickler takes a tenth of the time.
+    dumps = pickling.dumps_reply if method == "advance" else pickling.dumps
+    return Order(dumps((method, args)), observes, steps)
+
+
+NOTHING = request("do_nothing")
 
 
 def lanes_of(worker: int) -> range:
     return range(LANES * worker, LANES * (worker + 1))
 
 
-def other_lane(lane: int) -> int:
-    return lane ^ 1
-
-
 def covered(span: range, lane: int, is_half: bool) -> range:
     """The envs that an order covers, of the worker that has `span`."""
     return span[(lane - span.start) % LANES :: LANES] if is_half else span
+
+
+def lane_of_env(env: int) -> int:
+    return _FIRST_ENV_LANE + env
+
+
+def env_of_lane(lane: int) -> int:
+    return lane - _FIRST_ENV_LANE
+
+
+def is_env_lane(lane: int) -> bool:
+    return lane >= _FIRST_ENV_LANE
+
+
+class LaneMap:
+    """Tells the worker and the envs of any lane. `spans` has each worker's envs."""
+
+    def __init__(self, spans: Sequence[range]) -> None:
+        self._spans = spans
+        self._workers = {env: worker for worker, span in enumerate(spans) for env in span}
+
+    def worker_of(self, lane: int) -> int:
+        return lane // LANES if lane < _FIRST_ENV_LANE else self._workers[lane - _FIRST_ENV_LANE]
+
+    def envs_of(self, lane: int, is_half: bool) -> range:
+        if is_env_lane(lane):
+            env = env_of_lane(lane)
+            return range(env, env + 1)
+        return covered(self._spans[lane // LANES], lane, is_half)
 
 
 def as_slice(envs: range) -> slice:
@@ -82,7 +119,7 @@ class Reply(NamedTuple):
     message: Any
     loss: Exception | None = None
     was_closing: bool = False
-    culprit: int | None = None  # The env whose step or reset was under way at the loss.
+    suspects: tuple[int, ...] = ()  # The envs whose step or reset may have caused the loss.
     is_planned: bool = False  # The loss was announced, as that of a node that is drained.
 
 

@@ -16,12 +16,12 @@ import zmq
 
 from vecrt.batching import pickling
 from vecrt.board.board import Board, Plan
-from vecrt.board.protocol import LANES, Order, Reply, lanes_of
+from vecrt.board.protocol import LANES, LaneMap, Order, Reply, is_env_lane, lanes_of
 from vecrt.cluster import direct
 from vecrt.cluster.actors import Actor, Actors, Loss
 from vecrt.cluster.host import Host, uses_tls
 from vecrt.cluster.placement import Needs
-from vecrt.cluster.wire import Wire, wires_for
+from vecrt.cluster.wire import Wires
 from vecrt.supervisor.backend import divide, shares_of
 from vecrt.supervisor.options import Options
 from vecrt.worker.errors import name_envs
@@ -54,6 +54,13 @@ class _Line:
     running: dict[int, bool] = field(default_factory=dict)  # By own lane, whether its order is a half.
     inspected: list[tuple[int, int]] = field(default_factory=list)
 
+    def own_lane(self, lane: int) -> int:
+        """Env lanes have the same number on both sides."""
+        return lane if is_env_lane(lane) else lane - LANES * self.first
+
+    def drivers_lane(self, own: int) -> int:
+        return own if is_env_lane(own) else own + LANES * self.first
+
 
 class RayBackend:
     """A `Backend` with one worker for each CPU of each actor, and one message per actor each way.
@@ -77,7 +84,7 @@ class RayBackend:
         self._first_ready, self._ports = first_ready or options.max_concurrency is not None, ports
         self._context: Any = zmq.Context() if is_direct else None
         self._is_direct, self._epoch, self._next_check = is_direct, 0, 0.0
-        self._wires: dict[tuple[int, bool], Wire] = {}
+        self._wires: Wires | None = None
         self._plan: bytes | None = None
         self._losses: dict[int, Reply] = {}
         self._lines: list[_Line] = []
@@ -95,6 +102,7 @@ class RayBackend:
             divide(own, min(cores, len(own))) for own in divide(range(len(factories)), self._actors.count)
         ]
         self.spans = [span for spans in by_actor for span in spans]
+        self._lanes = LaneMap(self.spans)
         self._most_envs = max(map(len, self.spans))
         shares, specs = shares_of(factories, self.spans, options), pickle_registry()
         for share in shares:
@@ -128,17 +136,22 @@ class RayBackend:
     def open_board(self, plan: Plan) -> Board:
         board = Board(plan)
         board.attach(np.frombuffer(mmap.mmap(-1, board.nbytes), np.uint8))
-        self._wires, self._plan = wires_for(board, self.spans), pickling.dumps(plan)
+        self._wires, self._plan = Wires(board, self.spans), pickling.dumps(plan)
         return board
 
     def send(self, orders: dict[int, Order]) -> None:
         for lane, order in orders.items():
-            line = self._lines[self._owners[lane // LANES]]
-            own = lane - LANES * line.first
-            if own // LANES not in line.started:  # It was idle when its actor was lost.
+            worker = self._lanes.worker_of(lane)
+            line = self._lines[self._owners[worker]]
+            own = line.own_lane(lane)
+            if order.cancels:
+                if own in line.running:
+                    line.unsent.append((own, tuple(order), None))
+                continue
+            if worker - line.first not in line.started:  # It was idle when its actor was lost.
                 self._losses[lane] = _reply_for(line.loss)
                 continue
-            cells = self._wires[lane, order.is_half].pack_order() if self._wires else None
+            cells = self._wires.of(lane, order.is_half).pack_order() if self._wires else None
             line.unsent.append((own, tuple(order), cells))
             line.running[own] = order.is_half
         self._flush()
@@ -147,8 +160,9 @@ class RayBackend:
         for line in self._lines:
             if line.running and line.request is None:
                 plan, line.has_plan = None if line.has_plan else self._plan, self._plan is not None
-                first_ready = self._first_ready or any(line.running.values())
-                has_free = first_ready and len(line.running) < LANES * line.size
+                has_env_lanes = is_env_lane(next(iter(line.running)))
+                first_ready = self._first_ready or has_env_lanes or any(line.running.values())
+                has_free = has_env_lanes or (first_ready and len(line.running) < LANES * line.size)
                 patience = _PATIENCE_WITH_FREE_WORKERS if has_free else _PATIENCE
                 line.request = pickle.dumps(
                     (self._epoch, line.starts, plan, line.unsent, not first_ready, patience)
@@ -195,6 +209,9 @@ class RayBackend:
             self._flush()  # The other lane then steps while the caller has these results.
         return replies
 
+    def wake(self) -> None:
+        """An actor that could take a new order answers every few milliseconds anyway."""
+
     def step_all(self, timeout: float) -> dict[int, Reply]:
         self.send(dict.fromkeys(range(0, LANES * len(self.spans), LANES), Order()))
         return self.wait(True, timeout)
@@ -234,9 +251,9 @@ class RayBackend:
         for own, reply, results in packed:
             if own not in line.running:  # After an interrupt, the idle lane of a worker that was replaced.
                 continue
-            lane, is_half = LANES * line.first + own, line.running.pop(own)
-            if results:
-                self._wires[lane, is_half].unpack_results(results, rest)
+            lane, is_half = line.drivers_lane(own), line.running.pop(own)
+            if results and self._wires:
+                self._wires.of(lane, is_half).unpack_results(results, rest)
             replies[lane] = reply
         if not line.has_answered:
             self._actors.placement.found_room()
@@ -276,7 +293,7 @@ class RayBackend:
         self._lines[line.index] = _Line(line.index, line.first, line.size, loss)
         if line.socket is not None:
             line.socket.close()
-        replies.update({LANES * line.first + own: _reply_for(loss) for own in line.running})
+        replies.update({line.drivers_lane(own): _reply_for(loss) for own in line.running})
 
     def owing(self) -> list[int]:
         self._epoch += 1
@@ -299,7 +316,7 @@ class RayBackend:
         return []
 
     def close(self, grace: float) -> None:
-        context, self._context, self._lines, self._wires = self._context, None, [], {}
+        context, self._context, self._lines, self._wires = self._context, None, [], None
         if context:
             context.destroy(0)  # That ends the actors' loops.
         # After its envs, a worker waits for their threads, their exit handlers and their processes.

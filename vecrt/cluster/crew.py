@@ -20,9 +20,9 @@ from vecrt.learning.runs.seeding import seed_generators
 from vecrt.learning.runs.trainers import Collected, Job, LocalTrainer
 from vecrt.learning.runs.watching import pooled
 from vecrt.supervisor.backend import divide
-from vecrt.supervisor.process import CLOSE_SECONDS
 from vecrt.worker.errors import WaitTimeout, WorkerError
 from vecrt.worker.factories import Factories, pickle_registry
+from vecrt.worker.progress import CLOSE_SECONDS
 
 logger = logging.getLogger("vecrt")
 
@@ -100,7 +100,10 @@ class Crew:
         self._shares = divide(range(job.num_envs), self._actors.count)
         # On one CPU the envs step in the actor itself, unless they have to be killed or replaced.
         isolated = needs.cores > 1 or any(
-            map(job.vector_kwargs.get, ("step_timeout", "recycle_steps", "recycle_bytes", "worker_env"))
+            map(
+                job.vector_kwargs.get,
+                ("step_timeout", "threads_per_worker", "recycle_steps", "recycle_bytes", "worker_env"),
+            )
         )
         # Only the global copy clips, so that the actors' gradients add up to a single learner's.
         changes: Any = {"max_grad_norm": None, "device": "auto" if needs.gpus_per_actor else "cpu"}

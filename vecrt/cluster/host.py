@@ -9,10 +9,10 @@ from typing import Any
 
 import ray
 
-from vecrt.board.protocol import FAILED, Order, Reply, lanes_of
+from vecrt.board.protocol import FAILED, LaneMap, Order, Reply, lanes_of
 from vecrt.cluster import direct
 from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
-from vecrt.cluster.wire import Wire, wires_for
+from vecrt.cluster.wire import Wires
 from vecrt.supervisor.local import LocalBackend
 from vecrt.system.clock import SLICE
 
@@ -32,7 +32,7 @@ class Host(Resident):
     def __init__(self, setup: bytes) -> None:
         self._setup = setup
         self._backend: Any = None
-        self._wires: dict[tuple[int, bool], Wire] = {}
+        self._wires: Any = None
         self._running: dict[int, Order] = {}  # By lane.
         self._started: set[int] = set()
         self._epoch = 0
@@ -40,13 +40,15 @@ class Host(Resident):
 
     def _open(self) -> None:
         shares, options, cores = pickle.loads(self._setup)
-        # Only a process of its own can be timed out, recycled or given variables.
-        is_apart = shares[1:] or options.step_timeout or options.recycles or any(x.variables for x in shares)
+        # Only a process of its own can be timed out, recycled, or given threads or variables.
+        is_apart = shares[1:] or options.step_timeout or options.recycles or options.threads_per_worker
+        is_apart = is_apart or any(share.variables for share in shares)
         options = dataclasses.replace(
             options, num_workers=None if is_apart else 0, context=options.context or CLEAN_START
         )
         with users_variables():
             self._backend = LocalBackend(shares, options, cores, is_dedicated=True)
+        self._lanes = LaneMap(self._backend.spans)
 
     def exchange(self, request: bytes) -> list[Any]:
         """Pass on orders, and return the replies as frames: `every` one or the first, or those within
@@ -59,21 +61,18 @@ class Host(Resident):
             self._open()
         backend, running, replies = self._backend, self._running, {}
         if plan is not None:
-            self._wires = wires_for(backend.open_board(pickle.loads(plan)), backend.spans)
+            self._wires = Wires(backend.open_board(pickle.loads(plan)), backend.spans)
         for worker in starts:
             backend.start(worker)
             self._started.update(lanes_of(worker))
-            for lane in lanes_of(worker):
-                running.pop(lane, None)
+            for lane in [lane for lane in running if self._lanes.worker_of(lane) == worker]:
+                del running[lane]
         if epoch != self._epoch:
             self._epoch, owing = epoch, backend.owing()
+            running.clear()
             running.update(dict.fromkeys(self._started, _NO_ORDER))
             replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, 0)
-        for lane, fields, cells in orders:
-            order = running[lane] = Order(*fields)
-            if cells:
-                self._wires[lane, order.is_half].unpack_order(cells)
-            backend.send({lane: order})
+        self._pass_on(orders)
         deadline = monotonic() + patience
         while len(replies) < len(running) and (every or not replies):
             for lane, reply in backend.wait(every, min(SLICE, patience)).items():
@@ -89,6 +88,20 @@ class Host(Resident):
             inspected = [backend.inspect(worker) for worker in range(len(backend.spans))]
         return [pickle.dumps((epoch, packed, inspected), pickle.HIGHEST_PROTOCOL), *frames]
 
+    def _pass_on(self, orders: list[tuple[int, tuple[Any, ...], bytes | None]]) -> None:
+        new: dict[int, Order] = {}
+        for lane, fields, cells in orders:
+            order = Order(*fields)
+            if order.cancels:
+                self._backend.send(new)
+                self._backend.send({lane: order})
+                new = {}
+                continue
+            new[lane] = self._running[lane] = order
+            if cells:
+                self._wires.of(lane, order.is_half).unpack_order(cells)
+        self._backend.send(new)
+
     def _pack(self, lane: int, reply: Any, frames: list[Any]) -> tuple[Any, ...]:
         """Return the lane, its reply and its results, of which the large ones are added to `frames`."""
         order = self._running.pop(lane)
@@ -100,7 +113,7 @@ class Host(Resident):
         if order.rolls:
             self._backend.release(lane)
         has_results = order.observes and not has_failed
-        return lane, reply, self._wires[lane, order.is_half].pack_results(frames) if has_results else None
+        return lane, reply, self._wires.of(lane, order.is_half).pack_results(frames) if has_results else None
 
     def call(self, request: bytes) -> list[bytes]:
         """`exchange` as a Ray call."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecrt.board.board import Board
-from vecrt.board.protocol import as_slice, covered, lanes_of
+from vecrt.board.protocol import LaneMap, as_slice, is_env_lane
 
 _OWN_FRAME = 1 << 16  # A column of this many bytes is sent from where it lies. Smaller ones are joined.
 
@@ -33,7 +33,9 @@ class Wire:
         self._is_whole = envs == span
         own = as_slice(envs)
         self._tasks, self._slots = board.tasks[own], board.slots[own]
-        self._sizes = np.diff(board.plan.edges)[own]
+        self._sizes = np.diff(board.plan.edges[span.start : span.stop + 1])[
+            envs.start - span.start :: envs.step
+        ]
         # The other lane's cells go along. While it has an order, they are the same on both sides.
         cells = [column[as_slice(span)] for column in (board.tasks, board.slots, board.previous)]
         self._orders = [
@@ -98,11 +100,19 @@ class Wire:
             )
 
 
-def wires_for(board: Board, spans: list[range]) -> dict[tuple[int, bool], Wire]:
-    """By lane, and by whether its order is a half."""
-    return {
-        (lane, is_half): Wire(board, span, covered(span, lane, is_half))
-        for worker, span in enumerate(spans)
-        for lane in lanes_of(worker)
-        for is_half in (False, True)
-    }
+class Wires:
+    """Makes each `Wire` at its first use."""
+
+    def __init__(self, board: Board, spans: list[range]) -> None:
+        self._board = board
+        self._spans = spans
+        self._lanes = LaneMap(spans)
+        self._made: dict[tuple[int, bool], Wire] = {}
+
+    def of(self, lane: int, is_half: bool) -> Wire:
+        wire = self._made.get((lane, is_half))
+        if wire is None:
+            envs = self._lanes.envs_of(lane, is_half)
+            span = envs if is_env_lane(lane) else self._spans[self._lanes.worker_of(lane)]
+            wire = self._made[lane, is_half] = Wire(self._board, span, envs)
+        return wire

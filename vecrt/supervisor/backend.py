@@ -40,6 +40,9 @@ class Backend(Protocol):
     def wait(self, every: bool, timeout: float) -> dict[int, Any]:
         """Return each `Reply` that is there, after waiting for one or `every` one. It may return early."""
 
+    def wake(self) -> None:
+        """From any thread: have the present `wait` return soon, or else the next."""
+
     def step_all(self, timeout: float) -> dict[int, Any] | None:
         """`send` every worker the usual order, with no message, and `wait` for every reply.
 

@@ -1,5 +1,6 @@
 """Workers on this machine: processes on shared memory, and at most one in the caller itself."""
 
+import contextlib
 import mmap
 import os
 import threading
@@ -13,9 +14,11 @@ import psutil
 from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_of
 from vecrt.supervisor.backend import Share, divide, shares_of
+from vecrt.supervisor.inline import InlineWorker
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.process import WorkerProcess, wait_for_closing
 from vecrt.supervisor.starting import Starter
+from vecrt.supervisor.streams import Streams
 from vecrt.system import clock, native, offspring
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family
@@ -23,11 +26,12 @@ from vecrt.system.signals import Signals
 from vecrt.worker.factories import Factory
 from vecrt.worker.life import Post
 from vecrt.worker.origin import Origin
-from vecrt.worker.progress import CLOSE_SECONDS, Progress
-from vecrt.worker.server import Server
-from vecrt.worker.surroundings import Surroundings
+from vecrt.worker.progress import CLOSE_SECONDS
+from vecrt.worker.requests import Assignment
 
 _DESCRIPTORS = 10  # The most that one worker needs in the caller.
+_HAND_OVER_SECONDS = 0.02  # How long `send` waits for a worker to take its last list of orders.
+_TURN_SECONDS = 0.002  # For async envs in the caller, between two looks at the other workers.
 
 
 def count_workers(envs: int, options: Options) -> int:
@@ -41,6 +45,17 @@ def count_workers(envs: int, options: Options) -> int:
 def local_backend(factories: Sequence[Factory], options: Options) -> "LocalBackend":
     spans = divide(range(len(factories)), count_workers(len(factories), options))
     return LocalBackend(shares_of(factories, spans, options), options, native.usable_cores())
+
+
+def _assignment(share: Share, options: Options, family: Family | None) -> Assignment:
+    return Assignment(
+        span=share.span,
+        factories=share.factories,
+        streams=share.streams,
+        family=family,
+        threads=options.threads_per_worker,
+        step_timeout=options.step_timeout,
+    )
 
 
 class LocalBackend:
@@ -57,13 +72,13 @@ class LocalBackend:
         native.allow_descriptors(_DESCRIPTORS * len(shares))
         self.spans = [share.span for share in shares]
         self.file = native.shared_file()
-        self._family, self._is_dedicated = Family(), is_dedicated
+        self._family = Family()
+        self._streams: Streams | None = None
         self._board: Board | None = None
         self._inline = len(shares) - 1 if options.steps_in_caller else -1
-        self._inline_share = shares[-1]
-        self._inline_orders: dict[int, int] = {}  # Their words, by lane.
+        self._inline_assignment = _assignment(shares[-1], options, self._family if is_dedicated else None)
+        self._inline_worker: InlineWorker | None = None
         self._mailboxes = [Mailbox() for _ in range(LANES * len(shares))]
-        self._server: Server | None = None
         remote = shares[:-1] if options.steps_in_caller else shares
         self._signals = Signals(len(remote))
         self._first_lanes = [LANES * worker for worker in range(len(remote))]
@@ -74,15 +89,12 @@ class LocalBackend:
         self._posts = [
             Post(
                 worker=worker,
-                span=share.span,
-                factories=share.factories,
+                assignment=_assignment(share, options, self._family),
                 origin=origin,
-                streams=share.streams,
                 family=self._family,
                 variables=share.variables,
-                threads=threads,
+                math_threads=threads,
                 home=home,
-                step_timeout=options.step_timeout,
                 signals=self._signals,
                 board=self.file,
                 mailboxes=[self._mailboxes[lane] for lane in lanes_of(worker)],
@@ -111,22 +123,13 @@ class LocalBackend:
             self.start(self._inline)
 
     def start(self, worker: int) -> None:
+        if self._streams:
+            self._streams.restart(worker)
         if worker == self._inline:
-            if self._server is not None:
-                self._server.close()
-            self._inline_orders.clear()
-            share = self._inline_share
-            surroundings = Surroundings(
-                share.span, share.streams, self._family if self._is_dedicated else None
-            )
-            self._server = Server(
-                share.span,
-                share.factories,
-                surroundings,
-                self.open_board,
-                Progress(),
-                self._mailboxes[-LANES:],
-            )
+            if self._inline_worker:
+                self._inline_worker.close()
+            mailboxes = self._mailboxes[-LANES:]
+            self._inline_worker = InlineWorker(self._inline_assignment, self.open_board, mailboxes)
             return
         with self._lock:
             if old := self._workers.get(worker):
@@ -134,9 +137,8 @@ class LocalBackend:
                 wait_for_closing([old], CLOSE_SECONDS)
                 self._family.end(self.spans[worker], CLOSE_SECONDS)
                 old.kill()
-            self._workers[worker] = WorkerProcess(
-                self._posts[worker]
-            )  # First, so that it is never forgotten.
+            # It is noted before it starts, so that it is never forgotten.
+            self._workers[worker] = WorkerProcess(self._posts[worker])
             self._workers[worker].start(self._starter.start)
             self._workers[worker].identify()
 
@@ -148,16 +150,29 @@ class LocalBackend:
             board = Board(plan)
             native.grow_file(self.file, board.nbytes)
             self._board = board.attach(native.map_file(self.file, board.nbytes))
+            if plan.executor:
+                self._streams = Streams(self.spans)
         return self._board
 
     def send(self, orders: dict[int, Order]) -> None:
+        streams = self._streams
+        if streams is None:
+            self._ring(orders)
+            return
+        streams.accept(orders)
+        self._ring(streams.next_orders())
+        deadline = monotonic() + _HAND_OVER_SECONDS
+        while streams.has_unsent and (left := deadline - monotonic()) > 0:
+            self._exchange(streams, every=False, timeout=left)
+
+    def _ring(self, orders: dict[int, Order]) -> None:
         usual: tuple[list[int], list[int]] = [], []  # The lanes whose word is 0, and those whose word is 1.
         for lane, order in orders.items():
             word = int(order.is_half)
             if order.message:
                 word |= self._mailboxes[lane].write([order.message]) << 1
-            if lane // LANES == self._inline:
-                self._inline_orders[lane] = word
+            if self._inline_worker and lane // LANES == self._inline:
+                self._inline_worker.ring(lane, word)
             elif order.message:
                 self._signals.ring([lane], word)
             else:
@@ -168,17 +183,24 @@ class LocalBackend:
             self._signals.ring(usual[1], 1)
 
     def wait(self, every: bool, timeout: float) -> dict[int, Any]:
-        if self._inline_orders:
-            assert self._server is not None
-            lane = next(iter(self._inline_orders))
-            surroundings = self._server.surroundings
-            try:
-                word = self._server.handle(lane, self._inline_orders.pop(lane))
-            finally:
-                surroundings.enter_to_step(surroundings.host)
-            may_block = every and not word & FAILED and not self._inline_orders
-            replies: dict[int, Any] = self._signals.collect(every, timeout if may_block else 0)
-            replies[lane] = word
+        streams = self._streams
+        if streams is None:
+            return self._collect(every, timeout)
+        self._ring(streams.next_orders())
+        self._exchange(streams, every and not streams.has_running, 0 if streams.replies else timeout)
+        replies, streams.replies = streams.replies, {}
+        return replies
+
+    def _exchange(self, streams: Streams, every: bool, timeout: float) -> None:
+        streams.note_replies(self._collect(every, timeout))
+        self._ring(streams.next_orders())
+
+    def _collect(self, every: bool, timeout: float) -> dict[int, Any]:
+        inline = self._inline_worker
+        if inline and inline.is_busy:
+            own = inline.collect(min(timeout, _TURN_SECONDS) if self._posts else timeout)
+            may_block = every and not inline.is_busy and not any(word & FAILED for word in own.values())
+            replies: dict[int, Any] = self._signals.collect(every, timeout if may_block else 0) | own
         else:
             replies = self._signals.collect(every, timeout)
         if any(replies.values()):
@@ -189,11 +211,21 @@ class LocalBackend:
             self._keep_watch()
         return replies
 
+    def wake(self) -> None:
+        inline = self._inline_worker
+        if inline:
+            inline.wake()
+        with contextlib.suppress(AttributeError, IndexError, OSError):  # Another thread has closed it.
+            self._signals.wake()
+
     def step_all(self, timeout: float) -> dict[int, Any] | None:
+        if self._streams:
+            self.send(dict.fromkeys(self._silence, Order()))
+            return self.wait(True, timeout)
         self._signals.ring(self._first_lanes, 0)
-        if self._inline >= 0:
-            self._inline_orders[LANES * self._inline] = 0
-            replies = self.wait(True, timeout)
+        if self._inline_worker:
+            self._inline_worker.ring(LANES * self._inline, 0)
+            replies = self._collect(True, timeout)
             return None if replies == self._silence else replies
         words = self._signals.collect(True, timeout)
         if self._family.flag[0] == offspring.UNWATCHED:
@@ -225,9 +257,11 @@ class LocalBackend:
         return losses
 
     def owing(self) -> list[int]:
-        self._inline_orders.clear()
+        if self._inline_worker:
+            self._inline_worker.forget_orders()
         self._signals.ring_again()
-        return self._signals.owing()
+        owing = self._signals.owing()
+        return self._streams.start_over(owing) if self._streams else owing
 
     def release(self, lane: int, part: np.ndarray | None = None) -> None:
         if part is None:
@@ -254,8 +288,8 @@ class LocalBackend:
             try:
                 for handle in workers if grace else ():
                     handle.ask_to_close()
-                if self._server is not None:
-                    self._server.close()
+                if self._inline_worker:
+                    self._inline_worker.close()
                 if grace:
                     wait_for_closing(workers, grace)
                     self._family.end(range(self.spans[0].start, self.spans[-1].stop), grace)
@@ -270,4 +304,4 @@ class LocalBackend:
                     mailbox.close()
                 for file in (self.file, *[post.log for post in posts]):
                     file.close()
-                self._server = self._board = None
+                self._inline_worker = self._board = self._streams = None

@@ -32,6 +32,7 @@ class Options:
     copy: bool = True
     device: str | None = None
     num_workers: int | None = None
+    threads_per_worker: int | None = None
     caller_steps: bool = False
     max_concurrency: int | None = None
     context: str | None = None
@@ -85,6 +86,7 @@ class Options:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"`step_timeout` must be a positive number of seconds or None, got {timeout!r}")
         check_count("num_workers", self.num_workers, 0)
+        check_count("threads_per_worker", self.threads_per_worker, 1)
         check_count("max_restarts", self.max_restarts, 0, optional=False)
         check_count("recycle_steps", self.recycle_steps, 1)
         check_count("recycle_bytes", self.recycle_bytes, 1)
@@ -97,6 +99,8 @@ class Options:
             raise TypeError(
                 f"`worker_init` must be a function of the worker's number, got {self.worker_init!r:.80}"
             )
+        if self.steps_in_caller and self.threads_per_worker:
+            raise ValueError("`threads_per_worker` cannot go with caller_steps or num_workers=0")
         if self.steps_in_caller and (self.recycles or self.worker_env is not None):
             what = "recycling replaces" if self.recycles else "`worker_env` is for"
             raise ValueError(f"{what} processes, so it cannot go with caller_steps or num_workers=0")

@@ -7,12 +7,14 @@ from vecrt.batching import spaces
 from vecrt.board.board import Board, Plan
 from vecrt.supervisor.options import Options
 from vecrt.system import native
-from vecrt.worker.server import Description
+from vecrt.worker.building import Description
 
 _KINDS = {"single": "a single-agent env", "batched": "a batched env"}
 
 
-def make_plan(found: Sequence[Description], options: Options, slots: int, any_bounds: bool) -> Plan:
+def make_plan(
+    found: Sequence[Description], options: Options, workers: int, slots: int, any_bounds: bool
+) -> Plan:
     """With `any_bounds`, action spaces need agree only in shape and dtype."""
     first = found[0]
     for env, own in enumerate(found):
@@ -25,17 +27,25 @@ def make_plan(found: Sequence[Description], options: Options, slots: int, any_bo
             raise ValueError(f"env 0 has the possible agents {first.agents}, but env {env} has {own.agents}")
         if (shapes := [getattr(each.reward_space, "shape", ()) for each in (first, own)])[0] != shapes[1]:
             raise ValueError(f"env 0 has rewards of the shape {shapes[0]}, but env {env} has {shapes[1]}")
+    executor = None
+    if options.threads_per_worker:
+        executor = "threads"
+    elif any(own.is_async for own in found):
+        executor = "loop"
+    observation_spaces = [own.observation_space for own in found]
     plan = Plan(
-        first.kind,
-        (0, *itertools.accumulate(own.size for own in found)),
-        spaces.single_observation_space([own.observation_space for own in found], options.observation_mode),
-        spaces.single_action_space([own.action_space for own in found], any_bounds),
-        first.reward_space,
-        first.agents,
-        options.autoreset_mode,
-        options.graphs == "packed",
-        slots,
-        options.replaces,
+        kind=first.kind,
+        edges=(0, *itertools.accumulate(own.size for own in found)),
+        observation_space=spaces.single_observation_space(observation_spaces, options.observation_mode),
+        action_space=spaces.single_action_space([own.action_space for own in found], any_bounds),
+        reward_space=first.reward_space,
+        agents=first.agents,
+        autoreset_mode=options.autoreset_mode,
+        packed=options.graphs == "packed",
+        slots=slots,
+        replaces=options.replaces,
+        executor=executor,
+        most_at_once=options.max_concurrency and max(1, options.max_concurrency // workers),
     )
     # Two slots and the caller's copy are the least that a run touches.
     board, usable = Board(plan), native.usable_memory()

@@ -11,14 +11,16 @@ import psutil
 
 from vecrt.board.protocol import LEAVE, Reply, lanes_of
 from vecrt.supervisor.launching import Process, identify, is_running
+from vecrt.supervisor.watching import Watch
 from vecrt.system import native
 from vecrt.worker import progress
 from vecrt.worker.errors import Deadlock, WaitTimeout, WorkerError, name_envs
 from vecrt.worker.life import Post, end_processes
-from vecrt.worker.progress import CLOSE_SECONDS
 
 _CUT_SECONDS = 0.5  # For a worker to go on after an env's `close` was interrupted.
 _DEADLOCK_SECONDS = 2.0
+_HAND_OVER_SECONDS = 0.1
+_MOST_LOG_BYTES = 1 << 18
 
 
 class WorkerProcess:
@@ -30,14 +32,15 @@ class WorkerProcess:
         self._tree = native.Tree()
         self.process: Any = None
         self._identity: psutil.Process | None = None
-        self._seen: tuple[Any, float] = None, 0.0
         self._loss: Reply | None = None
         self._is_ended = False
-        native.grow_file(post.log, progress.SIZE)
+        size = progress.size_for(len(post.span))
+        native.grow_file(post.log, size)
         self._log_start = os.lseek(post.log.fd, 0, os.SEEK_END)
-        page = native.map_file(post.log, progress.SIZE)
-        page[:] = 0
-        self._cells: Any = page.data.cast("q")
+        status = progress.Progress(native.map_file(post.log, size))
+        status.page[:] = 0
+        self._cells = status.cells
+        self._watch = Watch(post.span, status, post.assignment.step_timeout)
 
     def start(self, start: Callable[[int, Any], Process]) -> None:
         for lane in self._lanes:
@@ -61,56 +64,59 @@ class WorkerProcess:
 
     def diagnose(self, now: float, may_deadlock: bool) -> Reply | None:
         """Return the loss, if the worker is dead or has been in one env's call for too long."""
-        if self._loss is None and (error := self._fault(now, may_deadlock)):
-            self.kill()
-            cells, phase = self._cells, self._cells[progress.PHASE]
-            journal = bytes(self._post.mailboxes[cells[progress.LANE]].read(cells[progress.JOURNAL]))
-            is_in_env = phase in (progress.STEP, progress.RESET, progress.RETRY)
-            culprit = self._post.span[cells[progress.INDEX]] if is_in_env else None
-            self._loss = Reply(0, journal, error, was_closing=phase == progress.CLOSE, culprit=culprit)
+        if self._loss is None:
+            self._loss = self._find_loss(now, may_deadlock)
         return self._loss
 
-    def _fault(self, now: float, may_deadlock: bool) -> Exception | None:
+    def _find_loss(self, now: float, may_deadlock: bool) -> Reply | None:
         if self.is_gone:
             join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
             code = self.process.exitcode
-            return WorkerError(self._report("is gone" if code is None else native.describe_exit(code)))
-        done = [self._post.signals.orders_done(lane) for lane in self._lanes]
-        place = done, self._cells[: progress.JOURNAL].tolist()
-        if self._seen[0] != place:
-            self._seen = place, now
-        waited, phase, limit = now - self._seen[1], self._cells[progress.PHASE], self._post.step_timeout
-        if limit is not None and phase > progress.IDLE and waited >= limit:
-            return WaitTimeout(self._report(f"hung past step_timeout={limit} s", ask=True))
-        if phase in progress.CLOSING and waited >= CLOSE_SECONDS:
-            return WaitTimeout(self._report(f"hung for {CLOSE_SECONDS} s", ask=True))
+            return self._lose(WorkerError, "is gone" if code is None else native.describe_exit(code))
+        orders_done = [self._post.signals.orders_done(lane) for lane in self._lanes]
+        waited = self._watch.seconds_in_place(now, orders_done)
+        if hang := self._watch.find_hang(now, waited):
+            self._ask_for_stacks()
+            return self._lose(WaitTimeout, hang)
         if may_deadlock and waited >= _DEADLOCK_SECONDS and native.is_deadlocked(self.process.pid):
+            self._ask_for_stacks()
             advice = (
                 "A fork has none of the caller's other threads, and the locks that they held stay locked. "
+                'If that is the cause, pass context="forkserver".'
             )
-            advice += 'If that is the cause, pass context="forkserver".'
-            return Deadlock(f"{self._report('is deadlocked', ask=True)}\n{advice}")
+            return self._lose(Deadlock, "is deadlocked", advice)
         return None
 
-    def _report(self, how: str, ask: bool = False) -> str:
-        span, phase = self._post.span, self._cells[progress.PHASE]
-        text = f"the worker of {name_envs(span)} (pid {self.process.pid}) {how}"
-        if phase == progress.IDLE:
-            text += f" {progress.NAMES[phase]}"
-        elif phase in (progress.START, progress.POLICY):
-            text += f" during {progress.NAMES[phase]}"
-        else:
-            text += f" while env {span[self._cells[progress.INDEX]]} was in {progress.NAMES[phase]}"
-        log, size = self._post.log, self._log_start
-        if ask:
-            native.ask_for_stack(self.process.pid)
-            for _ in range(25):
-                time.sleep(0.02)
-                size, before = os.fstat(log.fd).st_size, size
-                if size == before > self._log_start:
-                    break
-        written = native.map_file(log, os.fstat(log.fd).st_size)[self._log_start :][: 1 << 16]
-        return f"{text}\n{written.tobytes().decode(errors='replace').strip()}".strip()
+    def _ask_for_stacks(self) -> None:
+        """Have the worker write them to its log, and wait until that stops growing."""
+        native.ask_for_stack(self.process.pid)
+        size = self._log_start
+        for _ in range(25):
+            time.sleep(0.02)
+            before, size = size, os.fstat(self._post.log.fd).st_size
+            if size == before > self._log_start:
+                return
+
+    def _lose(self, kind: type[Exception], how: str, advice: str = "") -> Reply:
+        """End the worker, and return the reply that explains why."""
+        post, cells = self._post, self._cells
+        log = native.map_file(post.log, os.fstat(post.log.fd).st_size)[self._log_start :]
+        stacks = log[:_MOST_LOG_BYTES].tobytes().decode(errors="replace").strip()
+        suspects = self._watch.suspects(stacks)
+        lines = [
+            f"the worker of {name_envs(post.span)} (pid {self.process.pid}) {how} "
+            + self._watch.describe(suspects),
+            self._watch.stacks_of(suspects, stacks),
+            advice,
+        ]
+        self.kill()
+        return Reply(
+            flags=0,
+            message=bytes(post.mailboxes[cells[progress.LANE]].read(cells[progress.JOURNAL])),
+            loss=kind("\n".join(filter(None, lines))),
+            was_closing=progress.CLOSE in suspects.values(),
+            suspects=tuple(env for env, phase in suspects.items() if phase in progress.IN_EPISODE),
+        )
 
     def memory(self) -> int:
         """The resident bytes that it has gained since it started, or 0 once it is gone."""
@@ -127,7 +133,11 @@ class WorkerProcess:
         post = self._post
         if self.process is None or self.process.exitcode is not None:
             return
-        if any(map(post.signals.is_busy, self._lanes)):
+        lanes = self._lanes
+        if self._cells[progress.EXECUTOR]:  # It listens while its env lanes are busy.
+            lanes = lanes[:1]
+            join_all([self], _HAND_OVER_SECONDS, lambda _: not post.signals.is_busy(lanes[0]))
+        if any(map(post.signals.is_busy, lanes)):
             self.process.terminate()
         else:
             post.signals.ring([self._lanes[0]], LEAVE)

@@ -1,12 +1,12 @@
 """What the supervisor does about an order that failed: read the failure, and rebuild what was lost."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from vecrt.batching import pickling
 from vecrt.board import journal
-from vecrt.board.protocol import ABANDON, LANES, Order, Reply, covered, lanes_of, other_lane, request
+from vecrt.board.protocol import ABANDON, LaneMap, Order, Reply, request
 from vecrt.supervisor import restarts
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.options import Options
@@ -25,13 +25,9 @@ class Failure(NamedTuple):
     error: BaseException
     cause: str
     lost: range  # The envs that a restart has to rebuild.
-    culprit: int | None  # The env whose step or reset was under way.
+    suspects: Sequence[int]  # The envs whose step or reset may be the cause. Only threads give several.
     is_fatal: bool  # Without a restart, nothing can go on.
     is_restartable: bool
-
-    @property
-    def suspects(self) -> range:
-        return self.lost if self.culprit is None else range(self.culprit, self.culprit + 1)
 
 
 class Referee(Protocol):
@@ -42,11 +38,11 @@ class Referee(Protocol):
     def is_playing(self, envs: range) -> bool:
         """Whether replacing these envs now would cut an episode short."""
 
-    def report(self, envs: range, error: BaseException) -> None:
+    def report(self, envs: Sequence[int], error: BaseException) -> None:
         """One of `envs` has failed, and `error` is about to be raised."""
 
-    def forgive(self, env: int, error: BaseException) -> None:
-        """An env has failed, and gives its task up."""
+    def forgive(self, suspects: Sequence[int], error: BaseException) -> None:
+        """One of these envs has failed, and they all give their tasks up."""
 
 
 class Recovery:
@@ -65,6 +61,7 @@ class Recovery:
         self.replacing: set[int] = set()
         self._backend = backend
         self._spans = backend.spans
+        self._lanes = LaneMap(backend.spans)
         self._options = options
         self._pending = pending
         self._workers = [_Worker() for _ in self._spans]
@@ -91,14 +88,14 @@ class Recovery:
 
     def note_defeat(self, lane: int, order: Order) -> None:
         """The lane's order has failed for good."""
-        state = self._workers[lane // LANES]
+        state = self._workers[self._lanes.worker_of(lane)]
         state.journal = b""
         self._unbuilt.pop(lane, None)
         if order.observes:
             state.has_results = False
 
     def note_success(self, lane: int, order: Order, message: Any) -> None:
-        worker = lane // LANES
+        worker = self._lanes.worker_of(lane)
         state = self._workers[worker]
         state.steps += order.steps
         state.journal = b""
@@ -109,7 +106,7 @@ class Recovery:
             if self.board.codecs and self.keeps_results:
                 report = bytes(journal.split_reply(message)[1] if order.rolls else message)
                 row, edges = 0, self.board.plan.edges
-                for env in covered(self._spans[worker], lane, order.is_half):
+                for env in self._lanes.envs_of(lane, order.is_half):
                     if self.board.tasks[env]:
                         self.histories[env].ragged = report, row
                         row += edges[env + 1] - edges[env]
@@ -117,43 +114,47 @@ class Recovery:
     def read_failure(self, lane: int, reply: Reply) -> Failure:
         if not reply.loss:
             return self._read_exception(lane, reply.message)
-        worker = lane // LANES
+        worker = self._lanes.worker_of(lane)
         self._workers[worker].journal = reply.message or self._workers[worker].journal
         lost = self._spans[worker]
-        return Failure(reply.loss, str(reply.loss), lost, reply.culprit, is_fatal=True, is_restartable=True)
+        return Failure(reply.loss, str(reply.loss), lost, reply.suspects, is_fatal=True, is_restartable=True)
 
     def _read_exception(self, lane: int, message: Any) -> Failure:
         """For an exception that a worker has reported."""
-        order, worker = self._pending[lane], lane // LANES
+        order, worker = self._pending[lane], self._lanes.worker_of(lane)
         raised = pickling.loads(message)
         is_rebuilding = self.board is None or lane in self._unbuilt
         is_fatal = raised.phase == progress.BUILD or (raised.phase == progress.START and is_rebuilding)
         # A step that came before any reset is the caller's fault, and one that was given up needs no retry.
         is_wanted = order.observes and (self._workers[worker].has_results or not order.steps)
-        is_in_env = is_wanted and raised.phase in (progress.STEP, progress.RESET)
+        is_in_env = is_wanted and raised.phase in (progress.STEP, progress.RESET, progress.OBSERVE)
+        if self.referee and self.referee.forgives and raised.phase == progress.RETRY:
+            is_in_env = is_wanted
         is_before_call = not order.observes and raised.phase == progress.RESET
         return Failure(
             error=raised.exception(),
             cause=f"{raised.summary} ({raised.where})\n{raised.trace}",
             lost=self._spans[worker] if raised.env is None else range(raised.env, raised.env + 1),
-            culprit=raised.env if is_in_env else None,
+            suspects=[raised.env] if is_in_env else [],
             is_fatal=is_fatal,
             is_restartable=is_fatal or is_in_env or is_before_call,
         )
 
     def restart(self, lane: int, failure: Failure, reply: Reply) -> bool:
         """Send the order again, to rebuilt envs. Returns False if the budget is spent."""
-        worker = lane // LANES
+        worker = self._lanes.worker_of(lane)
         state, is_gone = self._workers[worker], reply.loss is not None
         if not state.has_results and self._backend.retry_clean(worker, failure.error):
             self._backend.send({lane: self.replace(lane, self._spans[worker], whole=True, is_first=True)})
             return True
         if self.board is None:
             return False
-        if self._forgives(failure.culprit):
-            assert self.referee is not None and failure.culprit is not None
-            self.referee.forgive(failure.culprit, failure.error)
-            self.board.tasks[failure.culprit] = ABANDON
+        reason = failure.cause.partition("\n")[0]
+        for env in failure.lost:
+            self.histories[env].last_loss = reason
+        if self.referee and self.referee.forgives and self._have_tasks_to_give_up(failure.suspects):
+            self.referee.forgive(failure.suspects, failure.error)
+            self.board.tasks[list(failure.suspects)] = ABANDON
             self._backend.send({lane: self.replace(lane, failure.lost, is_gone)})
             return True
         paid: Collection[int] = ()
@@ -169,24 +170,24 @@ class Recovery:
             self._backend.send({lane: self.replace(lane, failure.lost, is_gone, delay)})
         return delay is not None
 
-    def _forgives(self, culprit: int | None) -> bool:
-        if self.referee is None or not self.referee.forgives or culprit is None:
-            return False
-        return self.board.tasks[culprit] != ABANDON
+    def _have_tasks_to_give_up(self, suspects: Sequence[int]) -> bool:
+        return any(self.board.tasks[env] != ABANDON for env in suspects)
 
     def unbuilt_of(self, worker: int) -> set[int]:
-        return {env for lane in lanes_of(worker) for env in self._unbuilt.get(lane, ())}
+        return {env for envs in self._unbuilt.values() for env in envs if env in self._spans[worker]}
 
     def replace(self, lane: int, envs: range, whole: bool, delay: float = 0, is_first: bool = False) -> Order:
         """Return the order that rebuilds `envs` and then does the lane's pending one.
 
-        With `whole` the worker itself is replaced, so its other lane must not be running.
+        With `whole` the worker itself is replaced, so its other lanes must not be running.
         """
-        worker, board = lane // LANES, self.board
+        worker, board = self._lanes.worker_of(lane), self.board
         order, state = self._pending[lane], self._workers[worker]
         self._unbuilt.setdefault(lane, set()).update(envs)
         if whole:
-            self._unbuilt.pop(other_lane(lane), None)
+            for other in list(self._unbuilt):
+                if other != lane and self._lanes.worker_of(other) == worker:
+                    del self._unbuilt[other]
             self.replacing.add(worker)
             self._backend.start(worker)
         if board is None:
@@ -206,9 +207,8 @@ class Recovery:
     def _envs_with_tasks(self, worker: int) -> set[int]:
         """Those whose results a pending order has yet to deliver."""
         found: set[int] = set()
-        for lane in lanes_of(worker):
-            order = self._pending.get(lane)
-            if order is not None and order.observes:
-                envs = covered(self._spans[worker], lane, order.is_half)
+        for lane, order in self._pending.items():
+            if order.observes and self._lanes.worker_of(lane) == worker:
+                envs = self._lanes.envs_of(lane, order.is_half)
                 found.update(env for env in envs if self.board.tasks[env])
         return found

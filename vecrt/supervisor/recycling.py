@@ -41,7 +41,7 @@ class Recycler:
         """The worker is replaced before an order of these steps, of which the first only reports that."""
         logging.getLogger("vecrt").info("recycling worker %d: %s", worker, self._reasons[worker])
         self._reasons[worker] = None
-        self._steps[worker] = max(0, steps - 1)
+        self._steps[worker] = steps - 1
         # A new worker gets to take a real step, which under next-step autoreset follows a reset.
         self._least[worker] = 2 if self._options.autoreset_mode is AutoresetMode.NEXT_STEP else 1
 

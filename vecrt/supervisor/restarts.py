@@ -27,6 +27,7 @@ class History:
     calls: set[str] = field(default_factory=set)  # Those that may have changed it since it was built.
     ragged: tuple[bytes, int] = (b"", 0)  # The reply with its latest ragged values, and its first row in it.
     causes: list[str] = field(default_factory=list)  # Of its restarts.
+    last_loss: str = "it was recycled"  # Why it was last rebuilt, whether or not that spent a restart.
     replaced: int = 0  # Also by recycling.
     streak: int = 0  # Restarts in a row with no real step in between.
     failed_at: float = -np.inf  # Its worker's count of steps.
@@ -38,7 +39,8 @@ class History:
         """
         self.replaced += 1
         rows = None
-        if slot is not None:
+        was_never_reset = bool(board.codecs) and not self.ragged[0]  # Though its neighbours may have been.
+        if slot is not None and not was_never_reset:
             own = board.rows(range(self.env, self.env + 1))
             message, first = self.ragged
             if message not in opened:

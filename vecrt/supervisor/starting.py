@@ -64,7 +64,7 @@ class Starter:
         divides = all(post.origin.divides_cores(post.variables) for post in posts)
         with contextlib.ExitStack() as stack:
             if posts and divides and self._method == "fork":
-                stack.callback(openmp.limit_blas(posts[0].threads))
+                stack.callback(openmp.limit_blas(posts[0].math_threads))
             yield
 
     def _must_spawn(self, post: life.Post) -> bool:

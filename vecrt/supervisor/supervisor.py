@@ -3,7 +3,7 @@
 import os
 import warnings
 import weakref
-from collections import deque
+from collections import Counter
 from time import monotonic
 from typing import Any
 
@@ -14,10 +14,12 @@ from vecrt.board.protocol import (
     FAILED,
     LANES,
     MOSTLY_WAITS,
+    NOTHING,
+    LaneMap,
     Order,
     Reply,
+    is_env_lane,
     lanes_of,
-    other_lane,
     request,
 )
 from vecrt.supervisor.backend import Backend
@@ -26,11 +28,12 @@ from vecrt.supervisor.planning import make_plan
 from vecrt.supervisor.recovery import Recovery, Referee
 from vecrt.supervisor.recycling import Recycler
 from vecrt.system.clock import SLICE, RunningClock
+from vecrt.worker.building import Description
 from vecrt.worker.errors import WorkerError, name_envs
 from vecrt.worker.progress import CLOSE_SECONDS
-from vecrt.worker.server import Description
 
-_NOTHING = request("set_options", [], [])
+# For a worker that is replaced while its env lanes have orders. Nobody gets its reply.
+_ONLY_REBUILD = NOTHING._replace()
 _Fault = tuple[BaseException, str | None]  # An error, and the reason why it is fatal if it is.
 
 _supervisors: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
@@ -58,12 +61,14 @@ class Supervisor:
         self.activity: str | None = None
         self.needs_reset: str | None = None
         self.is_closed = False
+        self.is_forked = False
         _supervisors.add(self)
         self.submissions = 0
         self.usual_orders = dict.fromkeys(range(0, LANES * len(self.spans), LANES), Order())
         self._options, self._name, self._owner = options, name, os.getpid()
         self._pending: dict[int, Order] = {}
-        self._queue: deque[int] = deque()  # The lanes whose pending orders are held back.
+        self._queue: dict[int, None] = {}  # The lanes whose pending orders are held back, oldest first.
+        self._lanes = LaneMap(self.spans)
         self._recovery = Recovery(backend, options, self._pending)
         self.histories = self._recovery.histories
         self._replies: dict[int, Any] = {}
@@ -82,7 +87,8 @@ class Supervisor:
         built = self._ask_all(request("build", self._options.agents, self._options.autoreset_mode))
         shares, metadata, render_modes = zip(*map(pickling.loads, built))
         found = [description for share in shares for description in share]
-        self.board = self.backend.open_board(make_plan(found, self._options, slots, any_bounds))
+        plan = make_plan(found, self._options, len(self.spans), slots, any_bounds)
+        self.board = self.backend.open_board(plan)
         self._recovery.board = self.board
         self._ask_all(request("attach", self.board.plan))
         if self._options.recycles:
@@ -105,12 +111,12 @@ class Supervisor:
             self.activity, self._replies = None, {}
             self._queue.clear()
             self._pending.clear()
-            self._pending.update(dict.fromkeys(self.backend.owing(), _NOTHING))
+            self._pending.update(dict.fromkeys(self.backend.owing(), NOTHING))
             self._recovery.forget_results()
             for worker in range(len(self.spans)):
                 if self._recovery.unbuilt_of(worker):
                     first, second = lanes_of(worker)
-                    self._pending[first] = _NOTHING
+                    self._pending[first] = NOTHING
                     self._pending.pop(second, None)
                     self.backend.send({first: self._recovery.replace(first, self.spans[worker], whole=True)})
             self.is_in_doubt = False
@@ -122,6 +128,11 @@ class Supervisor:
             self.check_open()
             advice, self._advice = self._advice, None
             warnings.warn(advice or "", stacklevel=4)  # Last, since a filter may turn it into an exception.
+
+    def check_owner(self) -> None:
+        """Before a lock is taken, which in a fork may belong to a thread that is not there."""
+        if self.is_forked:
+            self.begin()
 
     def check_open(self) -> None:
         if self.is_closed:
@@ -141,6 +152,10 @@ class Supervisor:
     @property
     def is_sound(self) -> bool:
         return not self._broken and not self.is_in_doubt
+
+    @property
+    def is_ready_to_step(self) -> bool:
+        return not (self.activity or self.needs_reset or self._pending)
 
     @property
     def is_idle(self) -> bool:
@@ -164,27 +179,40 @@ class Supervisor:
         if self._is_plain and not self._recovery.replacing and not self._queue:
             self.backend.send(orders)
         else:
-            self._queue.extend(orders)
+            self._queue.update(dict.fromkeys(orders))
             self._dispatch()
 
     def _dispatch(self) -> None:
         """Send the orders that need not be held back any longer."""
-        orders = {}
+        orders: dict[int, Order] = {}
+        running = Counter(map(self._lanes.worker_of, self._pending.keys() - self._queue))  # Lanes by worker.
         for lane in list(self._queue):
-            order, worker = self._pending[lane], lane // LANES
+            order, worker = self._pending[lane], self._lanes.worker_of(lane)
             recycles = self._recycles_before(worker, order)
-            if (recycles or worker in self._recovery.replacing) and self._is_running(other_lane(lane)):
+            if (recycles or worker in self._recovery.replacing) and running[worker]:
                 continue
-            if self._limit and order.observes and len(self._running_workers() - {worker}) >= self._limit:
+            if self._limit and order.observes and len(running.keys() - {worker}) >= self._limit:
                 break
-            self._queue.remove(lane)
-            if self._recycler and recycles:
-                self._recycler.start_anew(worker, order.steps)
-                order = self._recovery.replace(lane, self.spans[worker], whole=True)
-            elif self._recycler:
+            running[worker] += 1
+            if recycles:
+                orders |= self._recycle(lane, worker)
+                continue
+            del self._queue[lane]
+            if self._recycler:
                 self._recycler.count(worker, order.steps)
             orders[lane] = order
         self.backend.send(orders)
+
+    def _recycle(self, lane: int, worker: int) -> dict[int, Order]:
+        """Replace the worker of a lane in the queue, and return the new worker's first order."""
+        assert self._recycler is not None
+        if is_env_lane(lane):
+            lane = LANES * worker
+            self._pending[lane] = _ONLY_REBUILD
+        else:
+            del self._queue[lane]
+        self._recycler.start_anew(worker, self._pending[lane].steps)
+        return {lane: self._recovery.replace(lane, self.spans[worker], whole=True)}
 
     def _recycles_before(self, worker: int, order: Order) -> bool:
         if self._recycler is None or not order.observes:
@@ -193,11 +221,18 @@ class Supervisor:
             return bool(order.steps) and self._recycler.is_due(worker)
         return self._recycler.is_due(worker) and not self._recovery.referee.is_playing(self.spans[worker])
 
-    def _is_running(self, lane: int) -> bool:
-        return lane in self._pending and lane not in self._queue
+    def _has_other_running(self, lane: int) -> bool:
+        """Whether another lane of the same worker has an order that was sent."""
+        worker = self._lanes.worker_of(lane)
+        return any(
+            other != lane and other not in self._queue and self._lanes.worker_of(other) == worker
+            for other in reversed(self._pending)
+        )
 
-    def _running_workers(self) -> set[int]:
-        return {lane // LANES for lane in self._pending.keys() - self._queue}
+    def cancel(self, lane: int) -> None:
+        """Have an env lane's step or reset fail now, if it is a coroutine."""
+        if is_env_lane(lane) and lane in self._pending and lane not in self._queue:
+            self.backend.send({lane: Order(cancels=True)})
 
     def step_all(self) -> dict[int, Any] | None:
         """`submit` the `usual_orders`, and `wait` for them. It may return None if no reply has a message.
@@ -217,16 +252,22 @@ class Supervisor:
         return None
 
     def wait(
-        self, every: bool = True, timeout: float | None = None, received: dict[int, Any] | None = None
+        self,
+        every: bool = True,
+        timeout: float | None = None,
+        received: dict[int, Any] | None = None,
+        once: bool = False,
     ) -> dict[int, Any] | None:
         """Wait for `every` pending order or for one, and hand over the replies' messages by lane.
 
         If `timeout` seconds pass first, it returns None and keeps what has come. `received` has replies that
-        were already taken from the backend.
+        were already taken from the backend. With `once` it also returns None when the backend is woken.
+
+        If a call on an env lane fails, the exception takes the place of its message.
         """
         self.is_in_doubt = True
         pending, replies = self._pending, self._replies
-        clock = None if timeout is None else RunningClock()
+        clock = None if timeout is None or once else RunningClock()
         patience = SLICE if timeout is None else min(timeout, SLICE)
         while pending:
             fault = None
@@ -242,6 +283,8 @@ class Supervisor:
                 order, replies[lane] = pending.pop(lane), reply
                 if self._recovery.keeps_results or order.message:
                     self._recovery.note_success(lane, order, reply)
+                    if order is _ONLY_REBUILD:
+                        del replies[lane]
             if fault:
                 if not fault[1]:
                     self._dispatch()
@@ -252,7 +295,9 @@ class Supervisor:
             if not pending or (replies and not every):
                 break
             self.check_open()
-            if clock and timeout is not None and (patience := min(SLICE, timeout - clock())) <= 0:
+            if clock and timeout is not None:
+                patience = min(SLICE, timeout - clock())
+            if once or patience <= 0:
                 return None
         self.activity, self._replies = None, {}
         return replies
@@ -277,12 +322,16 @@ class Supervisor:
     def _recover(self, lane: int, reply: Reply) -> _Fault | None:
         """Restart what was lost, or return its error."""
         self.check_open()
-        worker = lane // LANES
-        if reply.loss and self._is_running(other_lane(lane)):
-            # The other lane is about to hear of the loss too. Then this order goes to the replacement.
+        worker = self._lanes.worker_of(lane)
+        if reply.loss and self._has_other_running(lane):
+            # The other lanes are about to hear of the loss too. Then this order goes to the replacement.
             self._recovery.replacing.add(worker)
-            self._queue.append(lane)
+            self._queue[lane] = None
             return None
+        if reply.loss and is_env_lane(lane):
+            self._queue[lane] = None
+            lane = LANES * worker
+            self._pending[lane] = _ONLY_REBUILD
         recovery = self._recovery
         failure = recovery.read_failure(lane, reply)
         if failure.is_restartable and recovery.restart(lane, failure, reply):
@@ -290,10 +339,13 @@ class Supervisor:
         order = self._pending.pop(lane)
         recovery.note_defeat(lane, order)
         reason = failure.cause.partition("\n")[0]
-        if order.observes:
+        if order.observes or order is _ONLY_REBUILD:
             self.needs_reset = reason
             if recovery.referee:
-                recovery.referee.report(failure.suspects, failure.error)
+                recovery.referee.report(failure.suspects or failure.lost, failure.error)
+        elif is_env_lane(lane) and not failure.is_fatal:
+            self._replies[lane] = failure.error
+            return None
         return failure.error, reason if failure.is_fatal else None
 
     def _advise(self, worker: int) -> None:
@@ -301,6 +353,7 @@ class Supervisor:
             self._has_advised = True
             self._advice = (
                 f"{name_envs(self.spans[worker])} share a worker and mostly wait, so they wait in turn: "
+                f"pass threads_per_worker={max(map(len, self.spans))}. If they are not safe on threads, "
                 f"raise {self.backend.scale_option}, up to one for each env"
             )
 
@@ -326,6 +379,7 @@ class Supervisor:
 def _disown_all() -> None:
     """A forked child shares the boards, so its steps would move its parent's envs."""
     for supervisor in _supervisors:
+        supervisor.is_forked = True
         supervisor._broken = "only the process that built it may use it, and this is a fork of that"
 
 

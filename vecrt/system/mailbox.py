@@ -64,3 +64,20 @@ class Mailbox:
     def close(self) -> None:
         self._view = memoryview(b"")
         self.file.close()
+
+
+class PrivateMailbox:
+    """Stands in for a `Mailbox` that no other process reads."""
+
+    def __init__(self) -> None:
+        self._contents = b""
+
+    def write(self, parts: list[Any], start: int = 0) -> int:
+        self._contents = b"".join([self._contents[:start], *parts])
+        return len(self._contents)
+
+    def read(self, size: int) -> memoryview:
+        return memoryview(self._contents)[:size]
+
+    def release(self) -> None:
+        self._contents = b""

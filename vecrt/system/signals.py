@@ -24,8 +24,9 @@ _IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
 class Signals:
     """The caller uses `ring` and `collect`, and each of `count` workers `take` and `answer`.
 
-    This is the general form, on semaphores. With the compiled core on Linux those and `wake` are the core's, on
-    the same cells: there one system call wakes all workers, and only the last to finish wakes the caller.
+    This is the general form, on semaphores. With the compiled core on Linux those and `wake` are the
+    core's, on the same cells: there one system call wakes all workers, and only the last to finish wakes the
+    caller.
     """
 
     def __init__(self, count: int, file: Any = None, semaphores: list[Any] | None = None) -> None:

@@ -32,6 +32,7 @@ from vecrt.vector.dispatcher import Dispatcher
 from vecrt.vector.lending import Lender
 from vecrt.vector.runner import PolicyRunner
 from vecrt.vector.sources import AllAtOnce, Source
+from vecrt.vector.turns import OneThread, Turns
 from vecrt.worker.factories import Factory
 from vecrt.worker.progress import CLOSE_SECONDS
 from vecrt.worker.snapshots import Snapshot
@@ -41,10 +42,9 @@ _LIMIT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.E
 
 
 def supervised(method: _Method) -> _Method:
-    """Put a public method between the supervisor's `begin` and `end`. Such methods do not call each other."""
+    """Run a public method in its thread's turn, between the supervisor's `begin` and `end`."""
 
-    @functools.wraps(method)
-    def call(self: "Base", /, *args: Any, **kwargs: Any) -> Any:
+    def run(self: "Base", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         supervisor = self._supervisor
         supervisor.begin()
         try:
@@ -55,6 +55,11 @@ def supervised(method: _Method) -> _Method:
         supervisor.end()
         return result
 
+    @functools.wraps(method)
+    def call(self: "Base", /, *args: Any, **kwargs: Any) -> Any:
+        self._supervisor.check_owner()
+        return self._turns.run(run, self, args, kwargs)
+
     return cast(_Method, call)
 
 
@@ -63,6 +68,8 @@ class Base:
 
     _any_bounds: ClassVar[bool] = False  # Whether the envs' action spaces may differ in their bounds.
     _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
+    _is_pool: ClassVar[bool] = False
+    _turns: OneThread | Turns
     closed = False
     num_envs: int
     single_observation_space: Space[Any]
@@ -102,6 +109,7 @@ class Base:
         self.closed = True
         try:
             self._supervisor = Supervisor(self._backend(factories, options), options, type(self).__name__)
+            self._turns = Turns(self._supervisor) if self._is_pool else OneThread()
             # Unlike `atexit`, this also runs at the end of a pool's child, and never in a mere fork.
             self._finalizer = multiprocessing.util.Finalize(self, self._supervisor.close, exitpriority=20)
             self._describe(options, *self._supervisor.start(slots, self._any_bounds))
@@ -131,7 +139,9 @@ class Base:
         self._pinned = self._device.pin(self._board) if self._device and options.uses_cuda else None
         if self._pinned:
             self._unpin = multiprocessing.util.Finalize(self, self._pinned.close, exitpriority=21)
-        self._dispatcher = Dispatcher(self._supervisor, self._lender, self._pinned, self._lists_infos)
+        self._dispatcher = Dispatcher(
+            self._supervisor, self._lender, self._pinned, self._lists_infos, self._is_pool
+        )
         self._runner = PolicyRunner(self._supervisor, self._dispatcher, self._device)
         self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
         self._flags = FlagWriter(plan.marks_autoreset)
@@ -291,25 +301,28 @@ class Base:
 
     def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
         """Send each worker `make(its envs)`, and return each env's result."""
-        orders = self._orders(envs, make)
+        orders = self._orders(envs, make, self._lane_of)
         self._settle(call)
         self._supervisor.submit(orders)
         try:
-            return self._results(envs, self._supervisor.wait() or {})
+            return self._results(envs, self._supervisor.wait() or {}, self._lane_of)
         except Exception:
             if self._supervisor.is_sound and self._drains_failed_calls:
                 self._supervisor.drain()
             raise
 
-    def _orders(self, envs: list[int], make: Callable[[list[int]], Order]) -> dict[int, Order]:
+    @staticmethod
+    def _orders(
+        envs: list[int], make: Callable[[list[int]], Order], lane_of: Sequence[int]
+    ) -> dict[int, Order]:
         shares: dict[int, list[int]] = {}
         for env in envs:
-            shares.setdefault(self._lane_of[env], []).append(env)
+            shares.setdefault(lane_of[env], []).append(env)
         return {lane: make(own) for lane, own in shares.items()}
 
-    def _results(self, envs: list[int], replies: dict[int, Any]) -> tuple[Any, ...]:
+    def _results(self, envs: list[int], replies: dict[int, Any], lane_of: Sequence[int]) -> tuple[Any, ...]:
         results = {lane: iter(pickling.loads(message)) for lane, message in replies.items()}
-        found = [next(results[self._lane_of[env]]) for env in envs]
+        found = [next(results[lane_of[env]]) for env in envs]
         try:
             return tuple(map(pickling.loads, found))
         except Exception:

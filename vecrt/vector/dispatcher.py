@@ -1,41 +1,25 @@
 """The one way from the vector classes to the workers: tasks out, and batches back."""
 
 from collections import deque
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vecrt.batching.batch import Batch, RowIndex, StepResult, row_numbers
-from vecrt.batching.records import read_blocks
-from vecrt.board import protocol
+from vecrt.batching.records import Block
 from vecrt.board.board import Board
-from vecrt.board.protocol import LANES, SKIP, STEP, STEPS, Order
+from vecrt.board.protocol import LANES, STEP, Order
 from vecrt.board.reading import Reader
 from vecrt.supervisor.supervisor import Supervisor
 from vecrt.system.clock import RunningClock
 from vecrt.vector import arrivals
 from vecrt.vector.arrivals import Arrival
 from vecrt.vector.lending import Lender
+from vecrt.vector.queues import OTHER_TASKS, EnvLanesQueue, HalvesQueue, Payloads, Question, order_for
 
 if TYPE_CHECKING:
     from vecrt.tensors.pinned import PinnedBoard
-
-Payloads = dict[int, bytes]  # By env: what its task needs beside the board.
-
-_OTHER_TASKS = bytes(task for task in range(256) if task not in STEPS)
-
-
-@dataclass(frozen=True, slots=True)
-class _Lane:
-    number: int
-    envs: range
-    cells: slice  # The same envs, as an index.
-    rows: np.ndarray
-    worker_size: int
-    no_tasks: bytes
-    usual_order: Order
 
 
 class Dispatcher:
@@ -47,14 +31,24 @@ class Dispatcher:
     `send_all` gives each worker one order, and puts all results into one slot. `send` goes through the lanes,
     and each env then alternates between two slots at its own pace.
 
+    Args:
+        is_pool: Then no env waits for another if that can be helped, so `send_all` uses env lanes too.
+
     Attributes:
         count: Of the envs.
+        arrived: The rows that are ready to be handed out.
+        is_whole: Every worker has an order of `send_all`, and no reply has been taken.
         with_caller: For each row, whether its env is with the caller.
         sends: How often tasks have been given.
     """
 
     def __init__(
-        self, supervisor: Supervisor, lender: Lender, pinned: "PinnedBoard | None", lists_infos: bool
+        self,
+        supervisor: Supervisor,
+        lender: Lender,
+        pinned: "PinnedBoard | None",
+        lists_infos: bool,
+        is_pool: bool,
     ) -> None:
         board: Board = supervisor.board
         self._supervisor = supervisor
@@ -69,12 +63,14 @@ class Dispatcher:
         self.env_of_row = np.repeat(np.arange(self.count), np.diff(board.plan.edges))
         self.sends = 0
 
-        self._lanes = [lane for worker in range(len(supervisor.spans)) for lane in self._make_lanes(worker)]
+        self.has_env_lanes = board.plan.executor is not None
+        self._is_never_whole = is_pool and self.has_env_lanes
+        self._queue = (EnvLanesQueue if self.has_env_lanes else HalvesQueue)(board, supervisor.spans)
         self.halves = [self._make_half(parity) for parity in range(min(LANES, self.count))]
 
         self._sizes_of_halves = [len(row_numbers(rows)) for rows in self.halves]
         self._lanes_of_halves = [
-            frozenset(range(parity, LANES * len(supervisor.spans), LANES)) for parity in range(LANES)
+            frozenset(lane for lane in self._queue.lanes if lane % LANES == parity) for parity in range(LANES)
         ]
 
         # The cells of the board for a step of all envs, by the last slot and the next.
@@ -90,28 +86,8 @@ class Dispatcher:
         self._caller_bytes = bytearray(board.size)
         self._all_rows_back, self._all_rows_away = b"\1" * board.size, bytes(board.size)
         self.with_caller = np.frombuffer(self._caller_bytes, np.bool_)
-        self._queued_bytes = bytearray(self.count)
-        self._queued = np.frombuffer(self._queued_bytes, np.uint8)  # Each env's task, or SKIP.
         self._task_cells, self._slot_cells = board.tasks.data, board.slots.data
-        self._previous_cells = board.previous.data
         self._forget_tasks()
-
-    def _make_lanes(self, worker: int) -> list[_Lane]:
-        span = self._supervisor.spans[worker]
-        lanes = []
-        for number in protocol.lanes_of(worker):
-            if envs := protocol.covered(span, number, is_half=True):
-                lane = _Lane(
-                    number=number,
-                    envs=envs,
-                    cells=protocol.as_slice(envs),
-                    rows=self._board.rows_of(np.array(envs)),
-                    worker_size=len(span),
-                    no_tasks=bytes(len(envs)),
-                    usual_order=Order(steps=len(envs) / len(span), is_half=True),
-                )
-                lanes.append(lane)
-        return lanes
 
     def _make_half(self, parity: int) -> RowIndex:
         envs = slice(parity, self.count, LANES)
@@ -119,13 +95,10 @@ class Dispatcher:
 
     def _forget_tasks(self) -> None:
         self._caller_bytes[:] = self._all_rows_back
-        self._queued[:] = SKIP
-        self._has_queued = False
-        self._payloads: Payloads = {}
-        self._rows_sent: dict[int, np.ndarray] = {}  # By lane, for the orders of `send`.
+        self._queue.clear()
         self._arrivals: deque[Arrival] = deque()
-        self._arrived = 0  # Rows.
-        self._is_whole = False  # Every worker has an order of `send_all`, and no reply has been taken.
+        self.arrived = 0
+        self.is_whole = False
 
     def envs_of(self, rows: RowIndex) -> RowIndex:
         """The envs that own `rows`, in their order. An env's rows must lie together."""
@@ -175,6 +148,12 @@ class Dispatcher:
             orders: By lane, in place of the orders to do the tasks.
         """
         supervisor = self._supervisor
+        if self._is_never_whole:
+            supervisor.is_in_doubt = True
+            if renews_all:
+                supervisor.needs_reset = None
+            self.send(slice(0, self.count), tasks, payloads)
+            return
         if self._pinned:
             self._pinned.wait()
         supervisor.is_in_doubt = True
@@ -184,7 +163,7 @@ class Dispatcher:
         self._slot = self._lender.slot_after(last) if self._lender.lends else last ^ 1
         self._board.cells[:] = self._step_cells[last][self._slot]
         self._caller_bytes[:] = self._all_rows_away
-        self._is_whole = True
+        self.is_whole = True
         self.sends += 1
         if tasks is not STEP or payloads:
             self._board.tasks[:] = tasks
@@ -212,11 +191,11 @@ class Dispatcher:
         return self._read_all(replies or {})
 
     def _orders_for_all(self, payloads: Payloads) -> dict[int, Order]:
-        steps = 1 if self._task_cells.tobytes().translate(None, _OTHER_TASKS) else 0
+        steps = 1 if self._task_cells.tobytes().translate(None, OTHER_TASKS) else 0
         orders = {}
         for worker, span in enumerate(self._supervisor.spans):
             own = {env: payloads[env] for env in span if env in payloads} if payloads else {}
-            orders[LANES * worker] = _order(own, steps, is_half=False)
+            orders[LANES * worker] = order_for(own, steps, is_half=False)
         return orders
 
     def wait_for_all(self, timeout: float | None = None) -> dict[int, Any] | None:
@@ -224,7 +203,7 @@ class Dispatcher:
         replies = self._supervisor.wait(True, timeout)
         if replies is not None:
             self._caller_bytes[:] = self._all_rows_back
-            self._is_whole = False
+            self.is_whole = False
         return replies
 
     def receive_all(self, timeout: float | None = None, copies: bool = False) -> Batch | None:
@@ -256,111 +235,99 @@ class Dispatcher:
             second = self._lender.slot_after(first)
             self._next_slots = bytes(second if slot == first else first for slot in range(256))
         self.with_caller[envs if self._has_single_rows else self._board.rows_of(row_numbers(envs))] = False
-        self._queued[envs] = tasks
-        self._has_queued = True
-        self._payloads.update(payloads)
+        queue = self._queue
+        queue.tasks[envs] = tasks
+        queue.payloads.update(payloads)
         self.sends += 1
         self._send_queued()
-        if self._has_queued:
-            self._collect(0)  # A lane that has finished can take its new tasks now.
+        if queue.has_unsent:
+            self.collect(0)  # A lane that has finished can take its new tasks now.
+
+    def ask(self, orders: dict[int, Order]) -> Question:
+        """Send calls to env lanes, each as soon as it is free. `collect` brings the answers."""
+        assert isinstance(self._queue, EnvLanesQueue)
+        self._supervisor.is_in_doubt = True
+        question = self._queue.ask(orders)
+        self._send_queued()
+        return question
 
     def _send_queued(self) -> None:
-        orders = {}
-        is_left = False
-        for lane in self._lanes:
-            tasks = self._queued_bytes[lane.cells]
-            if tasks == lane.no_tasks:
-                continue
-            if lane.number in self._rows_sent:
-                is_left = True
-            else:
-                orders[lane.number] = self._prepare(lane, tasks)
-        self._has_queued = is_left
-        if orders:
+        if orders := self._queue.take_orders(self._next_slots or b""):
             self._supervisor.submit(orders)
 
-    def _prepare(self, lane: _Lane, tasks: bytearray) -> Order:
-        """Move a lane's tasks from the queue to the board, and return the order to do them."""
-        assert self._next_slots is not None
-        last_slots = self._slot_cells[lane.cells].tobytes()
-        slots, rows = last_slots.translate(self._next_slots), lane.rows
-        if SKIP in tasks:
-            slots = bytes([new if task else old for task, new, old in zip(tasks, slots, last_slots)])
-            rows = rows[self._queued[self.env_of_row[rows]] != SKIP]
-        self._task_cells[lane.cells] = tasks
-        self._slot_cells[lane.cells] = slots
-        self._previous_cells[lane.cells] = last_slots
-        self._queued_bytes[lane.cells] = lane.no_tasks
-        self._rows_sent[lane.number] = rows
-        stepping = len(tasks.translate(None, _OTHER_TASKS))
-        if stepping == len(tasks) and not self._payloads:
-            return lane.usual_order
-        own = {env: self._payloads.pop(env) for env in lane.envs if env in self._payloads}
-        return _order(own, stepping / lane.worker_size, is_half=True)
+    def collect(self, timeout: float | None, once: bool = False) -> bool:
+        """Take in the replies that are there, after waiting up to `timeout` for one. Returns if any was.
 
-    def _collect(self, timeout: float | None) -> bool:
-        """Queue the replies that are there, after waiting up to `timeout` for one. Returns if any was."""
-        board, supervisor = self._board, self._supervisor
-        replies = supervisor.wait(False, timeout) or {}
+        With `once` it may return earlier, and does when the backend is woken.
+        """
+        replies = self._supervisor.wait(False, timeout, once=once) or {}
         lanes = list(replies)
-        if len(lanes) > 2:
+        if len(lanes) > 2 and not self.has_env_lanes:
             # One lane of each worker comes first. A batch with both would leave that worker idle.
             lanes.sort(key=lambda lane: lane % LANES and lane - 1 in replies)
         for lane in lanes:
-            rows = self._rows_sent.pop(lane, None)
-            if rows is None:
-                rows = row_numbers(board.rows(supervisor.spans[lane // LANES]))
-            arrival = Arrival(lane, rows)
-            if message := replies[lane]:
-                # A copy, since the lane may get another order before these rows are handed out.
-                arrival.pieces, records = board.open_reply(bytes(message))
-                arrival.blocks = read_blocks(records)
-            self._arrivals.append(arrival)
-            self._arrived += len(rows)
-            self._is_whole = False
-        if self._has_queued:
+            self._take_in(lane, replies[lane])
+        if self._queue.has_unsent:
             self._send_queued()
         return bool(replies)
 
+    def _take_in(self, lane: int, message: Any) -> None:
+        queue = self._queue
+        rows = queue.rows_sent.pop(lane, None)
+        if rows is None and isinstance(queue, EnvLanesQueue) and lane in queue.asked:
+            queue.asked.pop(lane).answers[lane] = message
+            return
+        if rows is None:
+            rows = row_numbers(self._board.rows(self._supervisor.spans[lane // LANES]))
+        arrival = Arrival(lane, rows)
+        if message:
+            # A copy, since the lane may get another order before these rows are handed out.
+            arrival.pieces, arrival.groups = self._board.open_reply(bytes(message))
+        self._arrivals.append(arrival)
+        self.arrived += len(rows)
+        self.is_whole = False
+
     def receive(self, count: int, timeout: float | None = None) -> Batch | None:
         """Return the first `count` rows that are ready, or None if `timeout` seconds pass first."""
-        if self._is_whole and count == self._board.size:
+        if self.is_whole and count == self._board.size:
             return self.receive_all(timeout, copies=True)
         self._supervisor.is_in_doubt = True
         clock = None if timeout is None else RunningClock(longest=timeout)
-        if self._arrived >= count and self._has_queued:
-            self._collect(0)
-        while self._arrived < count:
+        if self.arrived >= count and self._queue.has_unsent:
+            self.collect(0)
+        while self.arrived < count:
             left = None if clock is None or timeout is None else max(0.0, timeout - clock())
-            if not self._collect(left):
+            if not self.collect(left):
                 return None
         taken = self._take(count)
+        if self.has_env_lanes and count == self._board.size:
+            taken.sort(key=attrgetter("lane"))
         rows = np.concatenate([each.rows for each in taken]) if len(taken) > 1 else taken[0].rows
-        pieces, blocks = arrivals.contents(taken, self._board.size)
-        self._arrived -= count
+        pieces, blocks = arrivals.contents(taken, rows, self._board.size)
+        self.arrived -= count
         self.with_caller[rows] = True
         return self._reader.read(self.slots_of(rows), rows, pieces, blocks)
 
     def receive_half(self, parity: int) -> Batch:
         """Return the rows of `halves[parity]` in their order, after a `send` to all of them."""
         self._supervisor.is_in_doubt = True
-        while not self._lanes_of_halves[parity].isdisjoint(self._rows_sent):
-            self._collect(None)
+        while not self._lanes_of_halves[parity].isdisjoint(self._queue.rows_sent):
+            self.collect(None)
         own, others, has_messages = [], deque[Arrival](), False
         for arrival in self._arrivals:
             if arrival.lane % LANES == parity:
                 own.append(arrival)
-                has_messages = has_messages or bool(arrival.pieces or arrival.blocks)
+                has_messages = has_messages or bool(arrival.pieces or arrival.groups)
             else:
                 others.append(arrival)
         self._arrivals = others
         rows, count = self.halves[parity], self._sizes_of_halves[parity]
-        pieces, blocks = (
-            arrivals.contents(sorted(own, key=attrgetter("lane")), self._board.size)
-            if has_messages
-            else ((), ())
-        )
-        self._arrived -= count
+        pieces: list[Any] = []
+        blocks: list[Block] = []
+        if has_messages:
+            own.sort(key=attrgetter("lane"))
+            pieces, blocks = arrivals.contents(own, row_numbers(rows), self._board.size)
+        self.arrived -= count
         self.with_caller[rows] = True
         if not isinstance(rows, slice):
             return self._reader.read(self.slots_of(rows), rows, pieces, blocks)
@@ -384,7 +351,7 @@ class Dispatcher:
         """Wait until every worker is at rest. The results are kept for `receive`."""
         self._supervisor.is_in_doubt = True
         while not self._supervisor.is_idle:
-            self._collect(None)
+            self.collect(None)
 
     def drop_tasks(self, timeout: float | None = None) -> bool:
         """Wait until every worker is at rest, and throw the results away. Returns False on a timeout."""
@@ -392,10 +359,3 @@ class Dispatcher:
             return False
         self._forget_tasks()
         return True
-
-
-def _order(payloads: Payloads, steps: float, is_half: bool) -> Order:
-    if payloads or not steps:
-        order = protocol.request("advance", payloads, bool(steps), observes=True, steps=steps)
-        return order._replace(is_half=is_half)
-    return Order(steps=steps, is_half=is_half)

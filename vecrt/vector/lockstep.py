@@ -18,6 +18,7 @@ from vecrt.vector import arguments, lending
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
 from vecrt.vector.sources import Halves
+from vecrt.vector.turns import OneThread
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
 
@@ -41,6 +42,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         max_concurrency: The most envs that step or reset at one time.
         num_workers: Worker processes; by default the usable cores, at most one per env. With 0 the envs
             step in the caller.
+        threads_per_worker: For envs that wait: that many of a worker's envs may do so at one time. Each
+            env stays on one thread. Envs with `async def` methods need no threads.
         caller_steps: The caller steps a share itself, in place of one worker. That share has no crash
             isolation and no timeout.
         device: Batches come as torch tensors on this device, such as "cuda" or "cpu".
@@ -54,6 +57,8 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         recycle_steps: Replace a worker after this many steps.
         recycle_bytes: Replace a worker that has gained this much resident memory.
     """
+
+    _turns: OneThread
 
     def __init__(
         self,
@@ -107,10 +112,13 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
         An env outside the mask keeps its observation, with reward 0 and no flag.
         """
-        supervisor = self._supervisor
-        if mask is not None or not self._steps_in_one or not supervisor.begin():
-            return self._step_in_halves(actions, mask)
+        # This spells out what `supervised` does, which saves a tenth of a cheap step.
+        supervisor, lock = self._supervisor, self._turns.lock
+        if not lock.acquire(False):
+            raise self._turns.refusal()
         try:
+            if mask is not None or not self._steps_in_one or not supervisor.begin():
+                return self._step_in_halves(actions, mask)
             self._pulse()
             result = self._dispatcher.step_all(actions)
             self._runner.has_stepped = True
@@ -118,10 +126,12 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
                 result = self._result(result)
             elif self._device:
                 result = self._on_device(result)
+            supervisor.end()
         except Exception:
             supervisor.check_open()
             raise
-        supervisor.end()
+        finally:
+            lock.release()
         return result
 
     def _step_in_halves(self, actions: Any, mask: np.ndarray | None) -> StepResult:
@@ -133,47 +143,33 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             self._supervisor.give_up(before)
             raise
 
-    # These two spell out what `supervised` does, which saves a twentieth of a cheap step.
-
+    @supervised
     def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
-        supervisor = self._supervisor
-        try:
-            if not supervisor.begin():
-                self._settle("step_async", discard_pending=True)
-                self._check_in_step()
-            tasks: np.ndarray | int = STEP
-            if mask is not None:
-                self._check_in_step(was_reset=True)
-                tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
-            if self._is_manual:
-                self._check_none_ended(tasks)
-            payloads = self._dispatcher.put_actions(actions, self._rows, self.num_envs)
-            self._dispatcher.send_all(tasks, payloads, "step")
-        except Exception:
-            supervisor.check_open()
-            raise
+        if not self._supervisor.is_ready_to_step:
+            self._settle("step_async", discard_pending=True)
+            self._check_in_step()
+        tasks: np.ndarray | int = STEP
+        if mask is not None:
+            self._check_in_step(was_reset=True)
+            tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
+        if self._is_manual:
+            self._check_none_ended(tasks)
+        payloads = self._dispatcher.put_actions(actions, self._rows, self.num_envs)
+        self._dispatcher.send_all(tasks, payloads, "step")
         if mask is None:
             self._runner.has_stepped = True
         else:
             self._runner.note_steps(np.equal(tasks, STEP)[self._dispatcher.env_of_row])
         self._pulse()
-        supervisor.end()
 
+    @supervised
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        supervisor = self._supervisor
-        supervisor.begin()
-        try:
-            if supervisor.activity != "step":
-                raise _no_call("step")
-            batch = self._dispatcher.receive_all(timeout)
-            if batch is None:
-                raise self._timed_out("step", timeout)
-            result = self._result(batch)
-        except Exception:
-            supervisor.check_open()
-            raise
-        supervisor.end()
-        return result
+        if self._supervisor.activity != "step":
+            raise _no_call("step")
+        batch = self._dispatcher.receive_all(timeout)
+        if batch is None:
+            raise self._timed_out("step", timeout)
+        return self._result(batch)
 
     def _timed_out(self, activity: str, timeout: float | None) -> WaitTimeout:
         self._timeout = self._supervisor.submissions, timeout or 0
@@ -198,6 +194,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         An integer seeds env i with `seed + i`, and a `SeedSequence` gives each an independent stream. A list
         of seeds or of options has one entry for each env.
         """
+        return self._turns.run(self._reset_in_halves, seed, options, mask)
+
+    def _reset_in_halves(self, seed: Seeds, options: ResetOptions, mask: np.ndarray | None) -> Any:
         before = self._supervisor.submissions
         try:
             self.reset_async(seed, options) if mask is None else self.reset_async(seed, options, mask)
@@ -313,7 +312,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     @supervised
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        orders = self._orders(self._choose(None), self._call_order(name, args, kwargs))
+        orders = self._orders(self._choose(None), self._call_order(name, args, kwargs), self._lane_of)
         self._settle("call_async")
         self._supervisor.submit(orders, "call")
         self._note_call(f"call({name!r})", self._choose(None))
@@ -325,7 +324,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         replies = self._supervisor.wait(True, timeout)
         if replies is None:
             raise self._timed_out("call", timeout)
-        return self._results(self._choose(None), replies)
+        return self._results(self._choose(None), replies, self._lane_of)
 
     def _discard_pending(self, call: str) -> None:
         self._settle(call, discard_pending=True)

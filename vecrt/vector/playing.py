@@ -1,7 +1,7 @@
 """The job of `run_episodes`: give each scenario to an env that is free, and follow it to its end."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from vecrt.batching.batch import Batch, row_numbers
 from vecrt.board import protocol
 from vecrt.board.protocol import LANES
 from vecrt.vector.base import Base
-from vecrt.vector.dispatcher import Payloads
+from vecrt.vector.queues import Payloads
 from vecrt.vector.sources import AllAtOnce, Source
 from vecrt.vector.video import Videos
 
@@ -65,7 +65,8 @@ class EpisodesJob:
         self._counter = EpisodeCounter(envs.num_envs, has_agents=False)
         self._unplayed = deque(range(len(scenarios)))
         self._games: dict[int, _Game] = {}  # By env.
-        self._free: list[int] = []  # The envs that are with the caller, and have no game.
+        self._free: dict[int, None] = {}  # The envs that are with the caller, and have no game.
+        self._suspected: set[int] = set()  # Scenarios of which one has crashed a worker with threads.
 
     @property
     def is_done(self) -> bool:
@@ -127,8 +128,8 @@ class EpisodesJob:
         for env in envs:
             if env in self._games and self._games[env].is_over:
                 self._report(self._end(env))
-            if env not in self._games and env not in self._free:
-                self._free.append(env)
+            if env not in self._games:
+                self._free[env] = None
         return np.repeat([env in self._games for env in envs], self._width)
 
     def _follow(self, game: _Game, batch: Batch, first: int) -> None:
@@ -156,6 +157,7 @@ class EpisodesJob:
         else:
             fields, total = {name: [row[name] for row in by_row] for name in by_row[0]}, game.returns
         seed, options = self._scenarios[game.number]
+        self._suspected.discard(game.number)
         self.results[game.number] = episode = Episode(
             total_reward=total.copy() if np.ndim(total) else float(total),
             length=int(game.length),
@@ -184,7 +186,7 @@ class EpisodesJob:
                     for position, log in enumerate(game.logs, place * self._width):
                         log.add_action(choice.leaves, position)
         for env in self._envs_to_fill():
-            self._free.remove(env)
+            del self._free[env]
             tasks[env] = protocol.RESET
             payloads |= self._begin(env)
         if isinstance(self._source, AllAtOnce):
@@ -192,25 +194,40 @@ class EpisodesJob:
         elif len(moving := np.flatnonzero(tasks != protocol.PAUSE)):
             self._source.give(moving, tasks[moving], payloads)
 
-    def _envs_to_fill(self) -> list[int]:
-        """A worker that is due for recycling gets no new scenario until it has finished all that it has."""
+    def _envs_to_fill(self) -> Iterator[int]:
+        """Each gets the next scenario before the one after it is chosen."""
         if not self._unplayed:
-            return []
-        supervisor, chosen = self._envs._supervisor, []
-        for env in self._free:
+            return
+        supervisor = self._envs._supervisor
+        # A worker that is due for recycling gets no new scenario until it has finished all that it has.
+        draining = {x for x in range(len(supervisor.spans)) if supervisor.is_due(x) and self._scenarios_in(x)}
+        for env in list(self._free):
             worker = self._envs._lane_of[env] // LANES
-            if not supervisor.is_due(worker) or self._games.keys().isdisjoint(supervisor.spans[worker]):
-                chosen.append(env)
-        return chosen[: len(self._unplayed)]
+            if self._unplayed and worker not in draining and not self._would_join_suspect(worker):
+                yield env
+
+    def _scenarios_in(self, worker: int) -> set[int]:
+        span = self._envs._supervisor.spans[worker]
+        return {game.number for env, game in self._games.items() if env in span}
+
+    def _would_join_suspect(self, worker: int) -> bool:
+        """A suspected scenario is played alone in its worker, which shows whether it is the one."""
+        if not self._suspected:
+            return False
+        playing = self._scenarios_in(worker)
+        return bool(playing) and not self._suspected.isdisjoint({*playing, self._unplayed[0]})
 
     def is_playing(self, envs: range) -> bool:
         return any(game.has_begun for env, game in self._games.items() if env in envs)
 
-    def forgive(self, env: int, error: BaseException) -> None:
-        if env in self._games:
-            self._games[env].error = error
+    def forgive(self, suspects: Sequence[int], error: BaseException) -> None:
+        games = [self._games[env] for env in suspects if env in self._games]
+        if len(suspects) > 1:
+            self._suspected.update(game.number for game in games)
+        elif games:
+            games[0].error = error
 
-    def report(self, envs: range, error: BaseException) -> None:
+    def report(self, envs: Sequence[int], error: BaseException) -> None:
         for env in envs:
             if env in self._games:
                 number = self._games[env].number

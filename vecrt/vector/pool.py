@@ -1,6 +1,8 @@
 """First-ready batches from more envs than a batch holds."""
 
-from collections.abc import Iterable, Sequence
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +10,19 @@ from gymnasium.error import ResetNeeded
 
 from vecrt.acting.policy import AnyPolicy
 from vecrt.batching import arrays
-from vecrt.batching.batch import StepResult, row_numbers
+from vecrt.batching.batch import Batch, StepResult, row_numbers
 from vecrt.batching.rollouts import Rollout
 from vecrt.board import reading
-from vecrt.board.protocol import PAUSE, RESET, RESTORE, STEP
+from vecrt.board.protocol import PAUSE, RESET, RESTORE, STEP, Order, lane_of_env
 from vecrt.supervisor.options import Options, check_count
+from vecrt.system.clock import SLICE, RunningClock
 from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
 from vecrt.vector.base import Base, supervised
+from vecrt.vector.queues import Question
 from vecrt.vector.sources import FirstReady, Source
 from vecrt.vector.statistics import EpisodeStatistics
+from vecrt.vector.turns import Turns
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
 
@@ -28,13 +33,15 @@ class Pool(Base):
     It follows EnvPool's convention: `infos["env_id"]` has each row's number, from 0 to `num_envs`, and the
     first result of an env is its reset, with reward 0. Envs are handed out in the order in which they became
     ready, so none starves, and an env's rows come together. `observation_space` and `action_space` describe
-    one batch.
+    one batch. Several threads may use it at once.
 
     With `episode_statistics`, `infos["episode"]` has the return "r", length "l" and seconds "t" of the
     episodes that end. The other keywords are those of `AsyncVectorEnv`.
     """
 
     _drains_failed_calls = True
+    _is_pool = True
+    _turns: Turns
 
     def __init__(
         self,
@@ -151,17 +158,18 @@ class Pool(Base):
         self._note_renewal(rows, task)
 
     @supervised
-    def recv(self, timeout: float | None = None) -> StepResult:
-        """Return the next batch. After a `TimeoutError` nothing is lost, and it can be called again."""
+    def recv(self, timeout: float | None = None, min_rows: int | None = None) -> StepResult:
+        """Return the next batch. After a `TimeoutError` nothing is lost, and it can be called again.
+
+        With `min_rows` it returns what is ready, from that many rows up to `batch_size`.
+        """
+        if min_rows is not None:
+            check_count("min_rows", min_rows, 1)
+            if min_rows > self.batch_size:
+                raise ValueError(f"`min_rows` is {min_rows}, but batch_size is only {self.batch_size}")
         self._check_running()
         dispatcher = self._dispatcher
-        if dispatcher.rows_away < self.batch_size:
-            waiting = self.num_envs - dispatcher.rows_away
-            raise RuntimeError(
-                f"`recv` could never be filled: {waiting} of the {self.num_envs} envs are waiting for "
-                f"`send`, and batch_size is {self.batch_size}"
-            )
-        batch = dispatcher.receive(self.batch_size, timeout)
+        batch = self._next_batch(min_rows or self.batch_size, timeout)
         if batch is None:
             self._supervisor.end()
             raise WaitTimeout(f"The call to `recv` has timed out after {timeout} second(s).")
@@ -175,6 +183,52 @@ class Pool(Base):
         infos["env_id"] = ids = row_numbers(batch.rows).astype(np.int32)
         self._handed = dispatcher.sends, ids.tobytes()
         return self._result(batch)
+
+    def _next_batch(self, least: int, timeout: float | None) -> Batch | None:
+        dispatcher = self._dispatcher
+        if dispatcher.is_whole and least == self.num_envs:
+            return dispatcher.receive(least, timeout)
+        if dispatcher.arrived < least:
+            if not self._wait_for_rows(least, math.inf if timeout is None else timeout):
+                return None
+        elif dispatcher.arrived < self.batch_size:
+            dispatcher.collect(0)
+        return dispatcher.receive(min(dispatcher.arrived, self.batch_size))
+
+    def _wait_for_rows(self, least: int, timeout: float) -> bool:
+        dispatcher, clock = self._dispatcher, RunningClock()
+
+        def is_ready() -> bool:
+            return dispatcher.arrived >= least
+
+        left = timeout
+        try:
+            while True:
+                if dispatcher.rows_away < least:
+                    self._check_may_fill(least, is_bounded=timeout < math.inf)
+                self._turns.wait_once(dispatcher.collect, is_ready, left)
+                self._check_running()
+                if is_ready():
+                    return True
+                left = timeout - clock()
+                if left <= 0:
+                    return False
+        finally:
+            if self._turns.starved:
+                self._turns.starved.discard(threading.current_thread())
+
+    def _check_may_fill(self, least: int, is_bounded: bool) -> None:
+        """Too few envs have a task. Only another thread could change that."""
+        if self._turns.has_other_users() or (is_bounded and threading.active_count() > 1):
+            self._turns.starved.add(threading.current_thread())
+            return
+        self._supervisor.end()
+        waiting = self.num_envs - self._dispatcher.rows_away
+        raise RuntimeError(
+            f"`recv` could never be filled: {waiting} of the {self.num_envs} envs are waiting for `send`, "
+            f"and it needs {least}. To take fewer, pass `min_rows`. To wait for a thread that has not used "
+            "the pool yet, pass a `timeout`"
+        )
 
     def step(self, actions: Any, env_id: Iterable[int]) -> StepResult:
         """`send`, then `recv`."""
@@ -206,7 +260,8 @@ class Pool(Base):
         return rollout
 
     def _source(self) -> Source:
-        if self.batch_size == self.num_envs and self._dispatcher.is_aligned:
+        dispatcher = self._dispatcher
+        if self.batch_size == self.num_envs and dispatcher.is_aligned and not dispatcher.has_env_lanes:
             return super()._source()
         return FirstReady(self._supervisor, self._dispatcher, self._pulse, self.batch_size)
 
@@ -221,6 +276,33 @@ class Pool(Base):
         if self._supervisor.needs_reset or not self._was_reset:
             self._check_in_step()
             raise ResetNeeded("call `async_reset` first")
+
+    def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
+        """With env lanes, a call waits only for the envs that it is about, and holds up only those."""
+        dispatcher = self._dispatcher
+        if not dispatcher.has_env_lanes or self._supervisor.needs_reset or not self._was_reset:
+            return super()._ask(call, envs, make)
+        question = self._put_question(envs, make)
+        while not question.is_over():
+            self._turns.wait_once(dispatcher.collect, question.is_over, SLICE)
+            self._check_in_step()
+        self._supervisor.end()
+        return self._read_answers(envs, question)
+
+    def _put_question(self, envs: list[int], make: Callable[[list[int]], Order]) -> Question:
+        return self._dispatcher.ask(self._orders(envs, make, self._env_lanes))
+
+    def _read_answers(self, envs: list[int], question: Question) -> tuple[Any, ...]:
+        if question.is_dropped:
+            raise RuntimeError("another thread has reset all envs, so the call may not have reached them all")
+        for _, answer in sorted(question.answers.items()):
+            if isinstance(answer, BaseException):
+                raise answer
+        return self._results(envs, question.answers, self._env_lanes)
+
+    @property
+    def _env_lanes(self) -> range:
+        return range(lane_of_env(0), lane_of_env(self._count))
 
     def _settle(self, call: str) -> None:
         if self._supervisor.needs_reset or not self._was_reset:

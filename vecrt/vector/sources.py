@@ -9,7 +9,8 @@ from gymnasium.error import ResetNeeded
 from vecrt.batching.batch import Batch, RowIndex, row_numbers
 from vecrt.board.protocol import STEP
 from vecrt.supervisor.supervisor import Supervisor
-from vecrt.vector.dispatcher import Dispatcher, Payloads
+from vecrt.vector.dispatcher import Dispatcher
+from vecrt.vector.queues import Payloads
 
 
 class Source:

@@ -3,6 +3,7 @@
 A kind's `step` returns (observation, reward, terminated, truncated, info), each in the kind's own form.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -27,6 +28,18 @@ Result = tuple[Any, Any, Any, Any, Any]
 class Slot:
     """Where a group writes: one slot's columns, a target for each leaf of the observation, and the infos."""
 
+    __slots__ = (
+        "columns",
+        "targets",
+        "layout",
+        "infos",
+        "rewards",
+        "terminated",
+        "truncated",
+        "ended",
+        "events",
+    )
+
     def __init__(self, board: Board, slot: int, ragged: list[Any], infos: InfoWriter) -> None:
         self.columns = {name: column[slot] for name, column in board.columns.items()}
         self.targets = board.layout.interleave([leaf[slot] for leaf in board.leaves], ragged)
@@ -35,6 +48,11 @@ class Slot:
         self.rewards, self.terminated, self.truncated, self.ended, self.events = (
             self.columns[name].data for name in ("rewards", "terminated", "truncated", "ended", "events")
         )
+
+    def with_infos(self, infos: InfoWriter) -> "Slot":
+        twin = copy.copy(self)
+        twin.infos = infos
+        return twin
 
 
 def layers(env: Any) -> list[Any]:

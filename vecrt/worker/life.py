@@ -28,28 +28,32 @@ from vecrt.worker import progress
 from vecrt.worker.errors import CutOff
 from vecrt.worker.factories import Factories
 from vecrt.worker.origin import Origin
-from vecrt.worker.randomness import Streams
+from vecrt.worker.requests import Assignment
 from vecrt.worker.server import Server
-from vecrt.worker.surroundings import Surroundings
 
 
 class Post(NamedTuple):
     """All that one worker is given. A replacement takes over the post of the worker that it replaces."""
 
     worker: int
-    span: range
-    factories: Factories
+    assignment: Assignment
     origin: Origin
-    streams: Streams
     family: Family
     variables: dict[str, str]
-    threads: int
+    math_threads: int
     home: int  # The core that it keeps to, or -1.
-    step_timeout: float | None
     signals: Signals
     board: Any
     mailboxes: list[Mailbox]  # One for each lane.
     log: Any  # Starts with the worker's `Progress`; stack dumps follow.
+
+    @property
+    def span(self) -> range:
+        return self.assignment.span
+
+    @property
+    def factories(self) -> Factories:
+        return self.assignment.factories
 
     @property
     def handles(self) -> list[Any]:
@@ -72,14 +76,14 @@ def main(post: Post, lifeline: Any) -> None:
 
 
 def _live(post: Post) -> None:
-    status = progress.Progress(native.map_file(post.log, progress.SIZE))
+    status = progress.Progress(native.map_file(post.log, progress.size_for(len(post.span))))
     status.cells[progress.INHERITED] = native.resident_bytes()
     native.take_signals(functools.partial(_on_sigterm, post.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
     faulthandler.enable(post.log.fd)
     native.offer_stack(post.log)
     atexit._clear()  # The caller's handlers are the caller's to run.
-    post.origin.adopt(post.variables, post.threads)
+    post.origin.adopt(post.variables, post.math_threads)
     _forget_event_loop()
     gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
 
@@ -87,8 +91,7 @@ def _live(post: Post) -> None:
         board = Board(plan)
         return board.attach(native.map_file(post.board, board.nbytes))
 
-    surroundings = Surroundings(post.span, post.streams, post.family)
-    server = Server(post.span, post.factories, surroundings, open_board, status, post.mailboxes)
+    server = Server(post.assignment, open_board, status, post.mailboxes)
     code, was_asked = 1, False
     try:
         server.serve(post.signals, post.worker, post.home)
@@ -107,7 +110,8 @@ def _live(post: Post) -> None:
         end_processes(psutil.Process().children(recursive=True))
     for util in (multiprocessing.util, multiprocess.util):
         util._exit_function()  # Queues deliver what they hold.
-    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    if any(not thread.daemon for thread in others) or server.group.executor:
         multiprocess.util._flush_std_streams()
         os._exit(code)  # A thread that an env left running must not keep the worker alive.
     sys.exit(code)

@@ -2,11 +2,24 @@
 
 import numpy as np
 
-# The cells: the phase, the env's place in its group, a count of steps within one order, the size of the
-# journal and the lane that has it, whether the caller wants the worker to leave, the resident bytes that it
-# started with, and one more than the place of an env whose `close` the caller wants cut off.
-PHASE, INDEX, TICKS, JOURNAL, LANE, LEAVE, INHERITED, CUT = range(8)
-SIZE = 8 * 8
+# The cells of a worker.
+PHASE = 0
+INDEX = 1  # The place of the env in its group.
+TICKS = 2  # Counts the steps within one order.
+JOURNAL = 3  # The size of the journal.
+LANE = 4  # The lane that has the journal.
+LEAVE = 5  # The caller wants the worker to leave.
+INHERITED = 6  # The resident bytes that it started with.
+CUT = 7  # One more than the place of an env whose `close` the caller wants cut off.
+EXECUTOR = 8  # 0, ON_THREADS or ON_LOOP.
+ACTIVE = 9  # One more than the place of the env that has the event loop, or 0.
+_WORKER_CELLS = 16
+
+ON_THREADS, ON_LOOP = 1, 2
+
+# With an executor, each env has cells of its own after those: PHASE, INDEX, TICKS and the id of its thread.
+THREAD = 3
+_ENV_CELLS = 4
 
 CLOSE_SECONDS = 4.0  # For each env's `close`, and for each of the phases after those.
 
@@ -14,6 +27,7 @@ CLOSE_SECONDS = 4.0  # For each env's `close`, and for each of the phases after 
 # In THREADS the envs are closed, and the worker waits for the threads that they left.
 # In EXIT it runs their exit handlers.
 START, BUILD, CALL, POLICY, IDLE, CLOSE, STEP, RESET, RETRY, OBSERVE, THREADS, EXIT = range(12)
+IN_EPISODE = (STEP, RESET, RETRY)
 CLOSING = (CLOSE, THREADS, EXIT)
 NAMES = {
     START: "start-up",
@@ -31,12 +45,24 @@ NAMES = {
 }
 
 
-class Progress:
-    """The shared cells."""
+def size_for(envs: int) -> int:
+    """The bytes of a worker's `Progress`."""
+    return 8 * (_WORKER_CELLS + _ENV_CELLS * envs)
 
-    def __init__(self, page: np.ndarray | None = None) -> None:
-        self.page = np.zeros(SIZE, np.uint8) if page is None else page
-        self.cells = self.page.data.cast("q")
+
+class Progress:
+    """The cells in `page`, which is an array of bytes."""
+
+    def __init__(self, page: np.ndarray) -> None:
+        self.page = page
+        self.cells = page.data.cast("q")
+
+    def of_env(self, index: int) -> "Progress":
+        return Progress(self.page[size_for(index) : size_for(index + 1)])
+
+    def env_table(self) -> np.ndarray:
+        """A view with one row of cells for each env."""
+        return self.page[size_for(0) :].view(np.int64).reshape(-1, _ENV_CELLS)
 
     def mark(self, phase: int, index: int) -> None:
         self.cells[PHASE] = phase

@@ -14,13 +14,14 @@ from vecrt.acting.recording import Piece, Recording
 from vecrt.acting.rolling import RolloutJob, RolloutSpec
 from vecrt.acting.state import Carried
 from vecrt.batching.batch import Batch
+from vecrt.batching.records import InfoWriter
 from vecrt.board import journal as journals
 from vecrt.board import protocol
 from vecrt.board.board import Board, Rows
-from vecrt.board.journal import Journal
 from vecrt.board.reading import Reader
 from vecrt.worker import progress
 from vecrt.worker.group import Group
+from vecrt.worker.lane import Lane, Work
 from vecrt.worker.policies.copies import PolicyCopy
 
 
@@ -83,16 +84,16 @@ class Roller:
         self,
         group: Group,
         board: Board,
-        status: progress.Progress,
-        journal: Journal,
+        lane: Lane,
         order: RollOrder,
         generation: int,
     ) -> None:
         """`generation` tells this worker from those that it has replaced."""
         self._group = group
         self._board = board
-        self._progress = status
-        self._journal = journal
+        self._lane = lane
+        self._progress = status = lane.progress
+        self._journal = journal = lane.journal
         self._reader = Reader(board)
         self._rows = board.rows(group.span)
         self._size = self._rows.stop - self._rows.start
@@ -141,7 +142,7 @@ class Roller:
         first_state = self._actor.first_state(self._recording)
         self._journal.note(("share", self._recording.pieces, self._actor.carried(), first_state))
 
-        return self._journal.as_reply(self._group.report(self._work))
+        return self._journal.as_reply(self._group.report(self._work, InfoWriter()))
 
     def _inform_rebuilt_envs(self, checkpoint: _Checkpoint) -> None:
         """The caller knows only the results from before the rollout."""
@@ -158,7 +159,7 @@ class Roller:
 
     def _start(self, task: int, payloads: dict[int, bytes]) -> None:
         self._tasks[:] = task
-        self._work = self._group.plan_work(0, False, payloads, self._journal)
+        self._work = Work.of(self._lane, payloads)
 
     def receive(self) -> Batch:
         parts = self._group.run(self._work)

@@ -133,6 +133,9 @@ class Surroundings:
         if seconds > _SLOW_SECONDS and self.switch:
             self.switch.check_folder()
 
+    def check_draws(self, index: int) -> None:
+        """After an env's task, with an executor. Only envs on threads can fail this."""
+
     def _tag(self, owner: int, is_exact: bool) -> None:
         """The core switches without tagging, so it may only do that while the tag is the worker's."""
         assert self._family is not None

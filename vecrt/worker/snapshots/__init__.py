@@ -4,6 +4,7 @@ The wrappers and the env are its *layers*. They stay the same objects, and get t
 """
 
 import pickle
+import threading
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -60,12 +61,18 @@ class Snapshots:
         self._surroundings = surroundings
         self._outsides = Outsides()
         self._factories: dict[int, Any] = {}
+        self._lock = threading.RLock()  # Envs on threads share their constants.
 
     def note_built(self, record: Record, factory: Any) -> None:
         self._factories[record.index] = factory
-        self._outsides.note_built(layers(record.kind.env))
+        with self._lock:
+            self._outsides.note_built(layers(record.kind.env))
 
     def take(self, record: Record, rows: Rows) -> Snapshot:
+        with self._lock:
+            return self._take(record, rows)
+
+    def _take(self, record: Record, rows: Rows) -> Snapshot:
         chain = layers(record.kind.env)
         hooked = {place: layer for place, layer in enumerate(chain) if contents.has_hooks(layer)}
         by_hooks = {
@@ -96,6 +103,10 @@ class Snapshots:
 
     def restore(self, record: Record, data: bytes) -> Rows:
         """Returns the env's last results at the time of the snapshot."""
+        with self._lock:
+            return self._restore(record, data)
+
+    def _restore(self, record: Record, data: bytes) -> Rows:
         chain = layers(record.kind.env)
         if data.startswith(_FORMAT):
             classes, by_hooks, states, surroundings, rows, fields = pickle.loads(memoryview(data)[1:])

@@ -1,0 +1,289 @@
+"""Doing an env's task, and putting its result on the board."""
+
+import copy
+import functools
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecrt.batching import events, pickling
+from vecrt.batching.compiled import core
+from vecrt.batching.records import InfoWriter
+from vecrt.board import protocol
+from vecrt.board.board import ACTION_DTYPES, Board, Rows
+from vecrt.sensing import in_place
+from vecrt.worker import progress
+from vecrt.worker.kinds import Batched, Result, Slot, with_observations
+from vecrt.worker.lane import Work
+from vecrt.worker.progress import INDEX, PHASE, Progress
+from vecrt.worker.record import EnvState, Record
+from vecrt.worker.snapshots import Snapshots
+from vecrt.worker.surroundings import Surroundings
+
+_FLAGS = ("terminated", "truncated", "ended", "events")  # In the order in which the core takes them.
+_AFTER_RESET = events.RESET | events.FRESH | events.VOID
+_AFTER_END = events.OVER | events.FRESH
+_AFTER_LOSS = _AFTER_END | events.LOST | events.VOID
+
+
+class BoardPart:
+    """The part of the board that belongs to the envs in `span`. Their cells are indexed by their places.
+
+    Attributes:
+        ragged: For each ragged leaf, its latest values by row.
+        resetting_tasks: Those after which an env that ends is reset at once.
+    """
+
+    def __init__(self, board: Board, span: range) -> None:
+        envs = protocol.as_slice(span)
+        self.board = board
+        self.span = span
+        self.rows = board.rows(span)
+        self.tasks = board.tasks[envs].data
+        self.slots = board.slots[envs].data
+        self.previous = board.previous[envs].data
+        self.seconds: Any = board.seconds[envs].data
+        self.ragged: list[dict[int, Any]] = [{} for _ in board.codecs]
+        self.targets = [Slot(board, slot, self.ragged, InfoWriter()) for slot in range(board.plan.slots)]
+        self.resetting_tasks = {protocol.STEP_AND_RESET}
+        if board.plan.autoreset_mode is AutoresetMode.SAME_STEP:
+            self.resetting_tasks.add(protocol.STEP)
+        self._core_arrays = self._arrays_for_core() if core and board.is_plain else None
+
+    def _arrays_for_core(self) -> tuple[Any, ...]:
+        board, rows, envs = self.board, self.rows, protocol.as_slice(self.span)
+        actions = [
+            [cells[rows], codes[rows], np.array(getattr(leaf, "shape", ()), np.intp)]
+            for cells, codes, leaf in zip(board.action_cells, board.action_codes, board.action_layout.leaves)
+        ]
+        fixed = [leaf[:, rows] for leaf in board.leaves]
+        ragged = [[values, rows.start] for values in self.ragged]
+        return (
+            board.layout.build(board.layout.interleave(fixed, ragged)),
+            board.action_layout.build(actions),
+            ACTION_DTYPES,
+            board.columns["rewards"][:, rows],
+            tuple(board.columns[name][:, rows] for name in _FLAGS),
+            board.infos[:, rows],
+            board.tasks[envs],
+            board.slots[envs],
+            board.seconds[envs],
+        )
+
+    def make_stepper(self, status: Progress, surroundings: Surroundings) -> Any:
+        """The compiled core's loop over these envs, or None if it cannot step them."""
+        if self._core_arrays is None:
+            return None
+        step_resets = protocol.STEP in self.resetting_tasks
+        states = EnvState.RUNNING, EnvState.ENDED
+        return core.Stepper(*self._core_arrays, status.page, *states, step_resets, surroundings.switch)
+
+
+class TaskRunner:
+    """Does the tasks of envs, one after another. A worker has one, or with an executor one for each env.
+
+    Attributes:
+        infos: Those that do not fit on the board.
+    """
+
+    def __init__(
+        self, part: BoardPart, status: Progress, surroundings: Surroundings, snapshots: Snapshots
+    ) -> None:
+        self.infos = InfoWriter()
+        self._part = part
+        self._board = board = part.board
+        self._span = part.span
+        self._tasks = part.tasks
+        self._slots = part.slots
+        self._cells = status.cells
+        self._surroundings = surroundings
+        self._snapshots = snapshots
+        self._targets = [slot.with_infos(self.infos) for slot in part.targets]
+        self._actions: list[Any] = []
+        self._info_sizes = board.info_sizes.data if core and board.info_sizes is not None else None
+        self._stepper = part.make_stepper(status, surroundings)
+        # What the core leaves to Python.
+        self._general = self._advance, self._finish, self._finish_reset, surroundings.enter_to_step
+
+    def run(self, records: list[Record], work: Work, places: range) -> None:
+        """Do the tasks of the envs at `places`, which is a range that runs to the end of the group."""
+        self._work = work
+        if self._stepper:
+            self._stepper.run(records, places.start, places.step, self._general)
+            return
+        tasks, cells, seconds = self._tasks, self._cells, self._part.seconds
+        before = perf_counter()
+        self._actions = self._board.get_like_actions(self._part.rows) if len(places) > 1 else []
+        for index in places:
+            if tasks[index]:
+                cells[INDEX] = index
+                self._surroundings.enter_to_step(index)
+                self._advance(records[index])
+                now = perf_counter()
+                seconds[index] += now - before
+                self._surroundings.note_step(now - before)
+                before = now
+
+    def _advance(self, record: Record) -> None:
+        self._cells[PHASE] = progress.STEP
+        if (task := self._tasks[record.index]) not in protocol.STEPS:
+            self._do_other(record, task)
+        elif record.state is EnvState.ENDED:
+            early, record.finished = record.finished, None
+            self._finish_reset(record, (early[0], early[4]) if early else self._autoreset(record))
+        elif record.state is EnvState.FINISHED:
+            assert record.finished is not None
+            self._finish(record, record.finished, _AFTER_END)
+        elif record.state is EnvState.LOST:
+            self._report_loss(record)
+        else:
+            self._finish(record, self._step(record))
+
+    def _step(self, record: Record) -> Result:
+        if self._actions:
+            actions, at = self._actions, record.row - self._part.rows.start
+        else:
+            payload = self._work.payloads.get(self._span[record.index])
+            actions, at = self._board.get_actions(record.rows, payload), 0
+        if record.in_place:
+            return self._drawing(record, record.kind.step, self._board.action_layout, actions, at)
+        return record.kind.step(self._board.action_layout, actions, at)
+
+    def _report_loss(self, record: Record) -> None:
+        assert record.last is not None
+        last, kind, layout = record.last, record.kind, self._board.layout
+        had_ended = last.columns["ended"]
+        if not isinstance(kind, Batched) or not had_ended.any():
+            self._finish(record, kind.lost(layout, last), _AFTER_LOSS)
+            return
+        # Some rows are due for their reset, and a batched env can only reset all. So those rows show the
+        # reset now, and again in the next step, when the others join them.
+        first = kind.first(*self._autoreset(record))
+        self._finish(
+            record, kind.lost(layout, with_observations(layout, last, had_ended, first[0])), _AFTER_LOSS
+        )
+        record.restarted, record.finished = had_ended, first
+
+    def _finish(self, record: Record, result: Result, shared: int = 0) -> None:
+        """Store the result of a step, after a reset if the mode asks for one.
+
+        `shared` has the events that the result itself does not show.
+        """
+        if not shared and record.kind.is_over(result):
+            shared |= _AFTER_END
+        if self._tasks[record.index] in self._part.resetting_tasks:
+            over = bool(shared & events.OVER)
+            record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
+            if over:
+                plan = self._board.plan
+                if plan.replaces and not record.last:
+                    self._work.lane.journal.note(("finished", record.index, result))
+                reward = copy.copy(result[1])
+                observation, info = self._autoreset(record)
+                if plan.replaces and plan.autoreset_mode is AutoresetMode.DISABLED:
+                    # A rollout then loses what `step` would.
+                    self._work.lane.journal.note(("passed", record.index))
+                result = observation, reward, result[2], result[3], info
+                shared |= events.RESET
+        self._store(record, result, shared)
+
+    def _finish_reset(self, record: Record, result: tuple[Any, Any]) -> None:
+        self._store(record, record.kind.first(*result), _AFTER_RESET)
+
+    def _store(self, record: Record, result: Result, shared: int) -> None:
+        """`shared` has the events of the env as a whole."""
+        slot, infos = self._slots[record.index], self.infos.records
+        target, earlier_infos = self._targets[slot], len(infos)
+        over = bool(shared & events.OVER)
+        waits = over and not shared & events.RESET
+        record.kind.store(target, record.row, result, over, waits)
+        record.kind.store_events(target, record.row, shared, waits)
+        record.state = EnvState.ENDED if waits else EnvState.RUNNING
+        record.infos = infos[earlier_infos:]
+        if record.restarted is not None:
+            target.columns["events"][record.rows][record.restarted] |= events.RESTARTED
+            record.restarted = record.finished = record.last = None
+        if self._info_sizes is not None:  # The core's.
+            self._info_sizes[slot, record.row] = 0
+            record.direct = record.direct or self._direct(record)
+            needs_more = record.in_place or record.is_blank or record.options or record.seed is not None
+            record.direct_reset = None if needs_more else record.kind.reset
+
+    def _direct(self, record: Record) -> Callable[[Any], Any] | None:
+        step = record.kind.known_step or record.kind.find_step()
+        return functools.partial(self._drawing, record, step) if step and record.in_place else step
+
+    def _drawing(self, record: Record, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `function` while the env's observation buffer is its own row."""
+        assert record.in_place is not None
+        board, slot = self._board, self._slots[record.index]
+        in_place.aim(
+            record.in_place, in_place.blank(board.layout, [x[slot, record.row, ...] for x in board.leaves])
+        )
+        try:
+            return function(*args, **kwargs)
+        finally:
+            in_place.aim(record.in_place, None)
+
+    def _autoreset(self, record: Record) -> tuple[Any, Any]:
+        return self._reset(
+            record, {} if record.options is None else {"options": pickling.loads(record.options)}
+        )
+
+    def _reset(self, record: Record, arguments: dict[str, Any]) -> tuple[Any, Any]:
+        reset = (
+            functools.partial(self._drawing, record, record.kind.reset)
+            if record.in_place
+            else record.kind.reset
+        )
+        self._cells[PHASE] = progress.RESET
+        is_rebuilt = record.restarted is not None and record.restarted.all()
+        has_failed = is_rebuilt and any(value is not None for value in arguments.values())
+        if record.seed is not None and arguments.get("seed") is None:
+            arguments["seed"] = record.seed
+        try:
+            result = reset(**arguments)
+        except Exception:
+            if not has_failed:
+                raise
+            reset()  # If a new env fails only with the caller's arguments, more restarts would not help.
+            self._cells[PHASE] = progress.RETRY
+            result = reset(**arguments)
+        record.seed, record.is_blank = None, False
+        return result
+
+    def _do_other(self, record: Record, task: int) -> None:
+        payload = self._work.payloads.get(self._span[record.index], b"")
+        if task in (protocol.RESET, protocol.RESTORE):
+            self._surroundings.enter(record.index)
+        if task == protocol.RESET:
+            result = record.kind.first(*self._reset(record, pickling.loads(payload)))
+            record.finished = record.last = None
+            return self._store(record, result, _AFTER_RESET)
+        if task == protocol.ABANDON:
+            record.finished = record.last = None
+            return self._store(record, record.kind.blank(), _AFTER_LOSS)
+        if task == protocol.RESTORE:
+            self._cells[PHASE] = progress.CALL
+            rows = self._snapshots.restore(record, payload)
+        else:
+            rows = record.last or self._board.save(self._part.previous[record.index], record.rows, [])
+        self._load(record, rows, clear=task != protocol.KEEP)
+        if task == protocol.RECALL:
+            self.infos.records += record.infos
+
+    def _load(self, record: Record, rows: Rows, clear: bool) -> None:
+        """Write saved rows to the env's slot. `clear` leaves out the reward and the flags."""
+        slot = self._slots[record.index]
+        for name, column in self._board.columns.items():
+            is_result = isinstance(name, str) and name not in ("ended", "alive")
+            column[slot, record.rows] = 0 if clear and is_result else rows.columns[name]
+        record.kind.last_events = rows.columns["events"] & events.LASTING | events.VOID
+        self._board.columns["events"][slot, record.rows] = record.kind.last_events
+        for cells, values in zip(self._part.ragged, rows.ragged):
+            cells.update(enumerate(values, record.row))
+        if self._info_sizes is not None:
+            self._info_sizes[slot, record.row] = 0
