@@ -5,7 +5,7 @@ Every other module is private.
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from vecrt.acting.episode import Episode
 from vecrt.acting.policy import Context, Decision, Policy
@@ -24,8 +24,12 @@ from vecrt.vector.pool import Pool
 from vecrt.vector.registry import make_vec
 from vecrt.worker.errors import WorkerError
 
+if TYPE_CHECKING:
+    from vecrt.vector.async_pool import AsyncPool
+
 __version__ = "0.3.0"
 __all__ = [
+    "AsyncPool",
     "AsyncVectorEnv",
     "Context",
     "Decision",
@@ -55,8 +59,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Import `vecrt.cluster` and `vecrt.learning` on first use."""
+def __getattr__(name: str) -> Any:
+    """Import on first use what needs asyncio, Ray or torch."""
+    if name == "AsyncPool":
+        return importlib.import_module("vecrt.vector.async_pool").AsyncPool
     if name in ("cluster", "learning"):
         return importlib.import_module(f"vecrt.{name}")
     raise AttributeError(f"module 'vecrt' has no attribute {name!r}")

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 from vecrt.system.extras import needed
 
 if TYPE_CHECKING:
-    from vecrt.cluster.envs import RayPool, RayVectorEnv
+    from vecrt.cluster.envs import RayAsyncPool, RayPool, RayVectorEnv
     from vecrt.cluster.local import LocalCluster, local_cluster
     from vecrt.cluster.placement import bundles
     from vecrt.cluster.training import train
 
-__all__ = ["LocalCluster", "RayPool", "RayVectorEnv", "bundles", "local_cluster", "train"]
+__all__ = ["LocalCluster", "RayAsyncPool", "RayPool", "RayVectorEnv", "bundles", "local_cluster", "train"]
 
 _LAZY = {
     "LocalCluster": "local",
+    "RayAsyncPool": "envs",
     "RayPool": "envs",
     "RayVectorEnv": "envs",
     "bundles": "placement",

@@ -1,4 +1,4 @@
-"""`AsyncVectorEnv` and `Pool` with their workers on Ray actors."""
+"""`AsyncVectorEnv`, `Pool` and `AsyncPool` with their workers on Ray actors."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,7 @@ from vecrt.cluster.actors import MISSING_MODULE
 from vecrt.cluster.backend import RayBackend
 from vecrt.cluster.placement import Needs
 from vecrt.supervisor.options import Options
+from vecrt.vector.async_pool import AsyncPool
 from vecrt.vector.base import Base
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.pool import Pool
@@ -77,3 +78,13 @@ class RayPool(_OnRay, Pool):
         **keywords: Any,
     ) -> None:
         super().__init__(env_fns, batch_size, **self._take_placement(num_actors, keywords))
+
+
+class _RayPoolOfSingles(RayPool):
+    _lists_infos = True
+
+
+class RayAsyncPool(AsyncPool):
+    """An `AsyncPool` on Ray actors. The keywords are those of `RayPool`."""
+
+    _pool_class = _RayPoolOfSingles
