@@ -7,6 +7,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+import vecrt
+from tests.waiting import building
 from vecrt.system import native
 
 settings.register_profile(
@@ -44,3 +46,27 @@ def default_sigterm():
 @pytest.fixture(params=[name for name in ("fork", "forkserver") if name in native.START_METHODS] or ["spawn"])
 def context(request):
     return request.param
+
+
+@pytest.fixture(params=["turns", "threads", "async"])
+def way(request):
+    """How the envs of a worker wait."""
+    return request.param
+
+
+@pytest.fixture
+def make_envs(way):
+    return building(vecrt.AsyncVectorEnv, way)
+
+
+@pytest.fixture
+def make_pool(way):
+    return building(vecrt.Pool, way)
+
+
+def pytest_collection_modifyitems(items):
+    """A clean start of envs that wait at the same time adds little to what the others show."""
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        if given.get("context") == "forkserver" and given.get("way") in ("threads", "async"):
+            item.add_marker(pytest.mark.slow)

@@ -15,6 +15,7 @@ from tests.acting import WAYS, check_against_a_plain_loop, idle, ways
 from tests.agents import Visitors
 from tests.checks import assert_same_rollouts, interrupted, modes, needs_linux, tiers, without_core
 from tests.envs import SPACES, Counter, Mortal, Sampler, Scripted, box, counters
+from tests.waiting import building, concurrently
 from vecrt.learning import Collector
 
 
@@ -38,6 +39,15 @@ def test_so_it_does_in_the_caller_alone_and_without_the_core(way, tmp_path):
     check_against_a_plain_loop(way, 0, tmp_path, *inline)
     with without_core():
         check_against_a_plain_loop(way, 6, tmp_path, local_envs, local_pool)
+
+
+@concurrently
+@pytest.mark.parametrize("seed", tiers([0, 2, 3, 6, 9, 12], 0, 3))
+@pytest.mark.parametrize("how", ["workers", "overlap", "pool"])
+def test_so_it_does_with_envs_that_wait_at_the_same_time(how, way, seed, tmp_path):
+    if way == "async" and seed % 3:
+        pytest.skip("the wrapper that makes envs async is for single agents")
+    check_against_a_plain_loop(how, seed, tmp_path, building(local_envs, way), building(local_pool, way))
 
 
 def by_image(observations):

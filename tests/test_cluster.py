@@ -1,5 +1,6 @@
 """The vector env and the pool on a real Ray cluster of two nodes."""
 
+import asyncio
 import functools
 import itertools
 import os
@@ -20,7 +21,8 @@ from tests.agents import Visitors
 from tests.checks import assert_all_end, assert_matches_sync, assert_same, interrupted, slow, tiers
 from tests.conformance import Conformance
 from tests.envs import FAULTS, SPACES, Counter, Sampler, counters, fault
-from vecrt.cluster import RayPool, RayVectorEnv, bundles, local_cluster
+from tests.waiting import building, concurrently, shells
+from vecrt.cluster import RayAsyncPool, RayPool, RayVectorEnv, bundles, local_cluster
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -42,19 +44,27 @@ LOCATED = [functools.partial(Located, name) for name in range(4)]
 
 @slow
 class TestDirect(Conformance):
-    space_names, direct = ["all"], True
+    space_names, direct, way = ["all"], True, "turns"
 
     @pytest.fixture
     def make(self):
-        return functools.partial(RayVectorEnv, num_actors=2, direct=self.direct)
+        return building(RayVectorEnv, self.way, num_actors=2, direct=self.direct)
 
     @pytest.fixture
     def make_pool(self):
-        return functools.partial(RayPool, num_actors=2, direct=self.direct)
+        return building(RayPool, self.way, num_actors=2, direct=self.direct)
 
 
 class TestRayCalls(TestDirect):
     direct = False
+
+
+class TestThreads(TestDirect):
+    way = "threads"
+
+
+class TestAsyncEnvs(TestDirect):
+    way = "async"
 
 
 @pytest.mark.filterwarnings("error:vecrt")
@@ -107,6 +117,22 @@ def test_envs_that_wait_in_turn_get_their_warning():
         with pytest.warns(UserWarning, match="mostly wait.*num_actors"):
             steps = [envs.step(np.zeros(4, int))[0][:, 2].tolist() for _ in range(8)]
     assert steps[-1] == [8] * 4
+
+
+@concurrently
+def test_each_env_answers_by_itself_and_fails_by_itself(way, tmp_path):
+    async def play(pool, commands):
+        async with pool.env() as env:
+            await env.reset()
+            return [(await env.step(command))[0] for command in commands][-1]
+
+    async def main():
+        plays = [f"await {tmp_path}/a"], ["ls", f"touch {tmp_path}/a"], ["fail raise"]
+        async with RayAsyncPool(**shells(way, 3), num_actors=1) as pool:
+            return plays, await asyncio.gather(*[play(pool, each) for each in plays], return_exceptions=True)
+
+    plays, results = asyncio.run(main())
+    assert results[:2] == list(plays[:2]) and isinstance(results[2], ZeroDivisionError)
 
 
 def test_agents_snapshots_rollouts_and_workers_variables():

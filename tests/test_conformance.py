@@ -12,20 +12,21 @@ import vecrt
 from tests.checks import assert_matches_sync, needs_fork, needs_linux, without_core
 from tests.conformance import Conformance
 from tests.envs import Sampler, Word
+from tests.waiting import building
 from vecrt.system import native
 
 
 class Local(Conformance):
     options = {}
+    way = "turns"
 
     @pytest.fixture
     def make(self):
-        return functools.partial(vecrt.AsyncVectorEnv, **self.options)
+        return building(vecrt.AsyncVectorEnv, self.way, **self.options)
 
     @pytest.fixture
     def make_pool(self):
-        options = {name: value for name, value in self.options.items() if name in ("num_workers", "context")}
-        return functools.partial(vecrt.Pool, **options)
+        return building(vecrt.Pool, self.way, **self.options)
 
 
 class TestInline(Local):
@@ -48,6 +49,18 @@ class TestCallerSteps(Local):
 
 class TestOneEnvAWorkerInTurn(Local):
     options, space_names = {"num_workers": 5, "max_concurrency": 2}, ["all"]
+
+
+class TestThreads(Local):
+    options, space_names, way = {"num_workers": 2}, ["all", "box"], "threads"
+
+
+class TestAsyncEnvs(Local):
+    options, space_names, way = {"num_workers": 2}, ["all", "box"], "async"
+
+
+class TestAsyncEnvsInTheCaller(Local):
+    options, isolates, space_names, way = {"num_workers": 2, "caller_steps": True}, False, ["all"], "async"
 
 
 @needs_fork

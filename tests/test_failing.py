@@ -17,8 +17,8 @@ from tests.envs import Counter, Scripted, counters, fail, fault
 
 
 @pytest.fixture
-def envs(context):
-    with vecrt.AsyncVectorEnv(counters(4), num_workers=2, context=context) as envs:
+def envs(make_envs, context):
+    with make_envs(counters(4), num_workers=2, context=context) as envs:
         envs.reset()
         yield envs
 
@@ -32,12 +32,10 @@ def error_of(kind, function, *args, _seconds=2, **kwargs):
     return "\n".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
 
 
-def test_a_constructor_raises(envs, context):
+def test_a_constructor_raises(make_envs, envs, context):
     before = set(psutil.Process().children(recursive=True))
     fns = [Counter, Counter, lambda: fail("raise")]
-    text = error_of(
-        ZeroDivisionError, vecrt.AsyncVectorEnv, fns, context=context, _seconds=2 + 8 * IS_WINDOWS
-    )
+    text = error_of(ZeroDivisionError, make_envs, fns, context=context, _seconds=2 + 8 * IS_WINDOWS)
     assert "env 2" in text and "in fail" in text
     assert set(psutil.Process().children(recursive=True)) <= before
 
@@ -61,9 +59,9 @@ def test_an_exception_that_cannot_be_pickled(envs):
     assert "Stubborn: left and right (env 1" in error_of(RuntimeError, envs.step, fault(4, 1, "stubborn"))
 
 
-def test_an_info_that_cannot_be_pickled(context):
+def test_an_info_that_cannot_be_pickled(make_envs, context):
     fns = [Scripted, lambda: Scripted(info={"outer": {"lock": threading.Lock()}})]
-    with vecrt.AsyncVectorEnv(fns, context=context) as envs:
+    with make_envs(fns, context=context) as envs:
         envs.reset()
         text = error_of(TypeError, envs.step, [0, 0])
     assert "info['outer']['lock'] cannot be pickled" in text and "env 1" in text
@@ -91,8 +89,8 @@ def test_a_worker_is_killed_between_steps(envs):
     assert "env 0 to env 1" in text and ("code 15" if IS_WINDOWS else "SIGTERM") in text
 
 
-def test_a_hang_in_native_code_says_where(context):
-    with vecrt.AsyncVectorEnv(counters(2), context=context, step_timeout=0.3) as envs:
+def test_a_hang_in_native_code_says_where(make_envs, context):
+    with make_envs(counters(2), context=context, step_timeout=0.3) as envs:
         envs.reset()
         text = error_of(TimeoutError, envs.step, fault(2, 1, "hang"))
     assert "env 1 was in step" in text and "hang_holding_the_gil" in text
@@ -152,8 +150,8 @@ def test_the_caller_ends_without_closing(tmp_path, context, end):
     assert set(os.listdir(folder)) <= shared and not os.listdir(temporary)
 
 
-def test_dropping_the_last_reference_ends_the_workers(context):
-    pids = [process.pid for process in vecrt.AsyncVectorEnv(counters(2), context=context).processes]
+def test_dropping_the_last_reference_ends_the_workers(make_envs, context):
+    pids = [process.pid for process in make_envs(counters(2), context=context).processes]
     gc.collect()
     assert_all_end(pids)
 

@@ -92,9 +92,9 @@ seeds = pytest.mark.parametrize("seed", tiers(range(12), 0, 1, 2))
 
 
 @seeds
-def test_the_vector_env(seed, monkeypatch):
+def test_the_vector_env(make_envs, seed, monkeypatch):
     rng, options = settings(seed, monkeypatch)
-    with vecrt.AsyncVectorEnv(counters(N, length=LENGTH), **options) as envs:
+    with make_envs(counters(N, length=LENGTH), **options) as envs:
         oracle = Oracle(envs, bool(options["recycle_steps"]))
 
         def reset(mask):
@@ -136,9 +136,9 @@ def test_the_vector_env(seed, monkeypatch):
 
 
 @seeds
-def test_the_pool(seed, monkeypatch):
+def test_the_pool(make_pool, seed, monkeypatch):
     rng, options = settings(seed, monkeypatch)
-    with vecrt.Pool(counters(N, length=LENGTH), rng.randint(1, N), **options) as pool:
+    with make_pool(counters(N, length=LENGTH), rng.randint(1, N), **options) as pool:
         oracle, resetting = Oracle(pool, bool(options["recycle_steps"])), set(range(N))
         pool.async_reset()
         for move in rng.choices(["step", "call", "kill", "interrupt"], [16, 2, 1, 1], k=90):

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 from gymnasium.error import ResetNeeded
 
-import vecrt
 from tests.checks import assert_same
 from tests.envs import FAULTS, GRAPH, Counter, Sampler, counters
 
 
-def test_mistakes_are_errors_and_not_hangs():
+def test_mistakes_are_errors_and_not_hangs(make_pool):
     with pytest.raises(ValueError, match="only 2 envs"):
-        vecrt.Pool(counters(2), batch_size=3)
-    with vecrt.Pool(counters(3), batch_size=2) as pool:
+        make_pool(counters(2), batch_size=3)
+    with make_pool(counters(3), batch_size=2) as pool:
         with pytest.raises(ResetNeeded):
             pool.recv()
         pool.async_reset()
@@ -29,9 +28,9 @@ def test_mistakes_are_errors_and_not_hangs():
 
 
 @pytest.mark.parametrize("workers", [1, 2, 6])
-def test_no_env_starves(workers):
+def test_no_env_starves(make_pool, workers):
     counts = np.zeros(6, int)
-    with vecrt.Pool(counters(6), batch_size=2, num_workers=workers) as pool:
+    with make_pool(counters(6), batch_size=2, num_workers=workers) as pool:
         pool.async_reset()
         for _ in range(20_000):
             observations, *_, infos = pool.recv()
@@ -43,8 +42,8 @@ def test_no_env_starves(workers):
     assert counts.min() == 100
 
 
-def test_a_slow_reset_holds_up_only_its_worker():
-    with vecrt.Pool(counters(2), batch_size=1, num_workers=2) as pool:
+def test_a_slow_reset_holds_up_only_its_worker(make_pool):
+    with make_pool(counters(2), batch_size=1, num_workers=2) as pool:
         pool.async_reset(options={"fault": "hang", "env": 0})
         for step in range(5):
             assert pool.recv(timeout=5)[0].tolist() == [[1, 0, step]]
@@ -56,8 +55,8 @@ def test_a_slow_reset_holds_up_only_its_worker():
 
 
 @pytest.mark.parametrize("kind", ["raise", "kill"])
-def test_restarts(kind):
-    with vecrt.Pool(counters(2), batch_size=1, num_workers=1, max_restarts=1) as pool:
+def test_restarts(make_pool, kind):
+    with make_pool(counters(2), batch_size=1, num_workers=1, max_restarts=1) as pool:
         pool.async_reset()
         pool.recv(), pool.recv()
         assert pool.step([0], [0])[0].tolist() == [[0, 0, 1]]
@@ -70,8 +69,8 @@ def test_restarts(kind):
         )
 
 
-def test_after_an_error_a_reset_makes_it_work_again():
-    with vecrt.Pool(counters(2), num_workers=2) as pool:
+def test_after_an_error_a_reset_makes_it_work_again(make_pool):
+    with make_pool(counters(2), num_workers=2) as pool:
         pool.async_reset()
         pool.recv()
         with pytest.raises(ZeroDivisionError, match="env 1"):
@@ -82,8 +81,8 @@ def test_after_an_error_a_reset_makes_it_work_again():
         assert sorted(pool.recv()[0].tolist()) == [[0, 1, 0], [1, 1, 0]]
 
 
-def test_a_call_in_between_loses_no_step():
-    with vecrt.Pool([Counter] * 3, num_workers=2) as pool:
+def test_a_call_in_between_loses_no_step(make_pool):
+    with make_pool([Counter] * 3, num_workers=2) as pool:
         pool.async_reset()
         pool.send([0, 0, 0], pool.recv()[4]["env_id"])
         assert pool.get_attr("t") == (1, 1, 1)
@@ -92,8 +91,8 @@ def test_a_call_in_between_loses_no_step():
         assert pool.recv()[0][:, 2].tolist() == [1, 1, 1]
 
 
-def test_packed_graphs():
-    with vecrt.Pool([lambda: Sampler(GRAPH)] * 6, batch_size=2, num_workers=2, graphs="packed") as pool:
+def test_packed_graphs(make_pool):
+    with make_pool([lambda: Sampler(GRAPH)] * 6, batch_size=2, num_workers=2, graphs="packed") as pool:
         pool.async_reset(seed=0)
         for _ in range(3):
             batch, *_, infos = pool.recv()
@@ -101,8 +100,8 @@ def test_packed_graphs():
             assert_same(list(batch), [Sampler(GRAPH).reset(seed=int(env))[0] for env in infos["env_id"]])
 
 
-def test_set_attr_in_mid_run_leaves_the_trajectories_alone():
-    with vecrt.Pool([Counter, lambda: Counter(1, pause=0.05)], num_workers=2) as pool:
+def test_set_attr_in_mid_run_leaves_the_trajectories_alone(make_pool):
+    with make_pool([Counter, lambda: Counter(1, pause=0.05)], num_workers=2) as pool:
         pool.async_reset()
         ids = pool.recv()[4]["env_id"]
         for step in range(1, 4):

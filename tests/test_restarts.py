@@ -12,10 +12,8 @@ IDLE = [0] * 4
 
 
 @pytest.mark.parametrize("kind", ["kill", "segfault", "hang"])
-def test_a_lost_worker_is_replaced_with_all_its_envs(context, kind, caplog):
-    with vecrt.AsyncVectorEnv(
-        counters(4), context=context, num_workers=2, max_restarts=1, step_timeout=0.5
-    ) as envs:
+def test_a_lost_worker_is_replaced_with_all_its_envs(make_envs, context, kind, caplog):
+    with make_envs(counters(4), context=context, num_workers=2, max_restarts=1, step_timeout=0.5) as envs:
         envs.reset(seed=0)
         envs.set_attr("gain", [1.0, 2.0, 3.0, 4.0])
         envs.step(IDLE)
@@ -31,23 +29,23 @@ def test_a_lost_worker_is_replaced_with_all_its_envs(context, kind, caplog):
 
 
 @pytest.mark.parametrize("kind", ["raise", "kill"])
-def test_the_autoreset_mode_applies_after_a_loss(kind):
-    with vecrt.AsyncVectorEnv(counters(1), autoreset_mode="SameStep", max_restarts=1) as envs:
+def test_the_autoreset_mode_applies_after_a_loss(make_envs, kind):
+    with make_envs(counters(1), autoreset_mode="SameStep", max_restarts=1) as envs:
         envs.reset()
         envs.step([0])
         observations, _, _, truncated, infos = envs.step(fault(1, 0, kind))
         assert (observations.tolist(), infos["final_obs"][0].tolist()) == ([[0, 0, 0]], [0, 0, 1])
         assert truncated[0] and infos["restarted"][0]
-    with vecrt.AsyncVectorEnv(counters(1), autoreset_mode="Disabled", max_restarts=1) as envs:
+    with make_envs(counters(1), autoreset_mode="Disabled", max_restarts=1) as envs:
         envs.reset()
         envs.step([0])
         assert envs.step(fault(1, 0, kind))[0].tolist() == [[0, 0, 1]]
         assert envs.reset(options={"reset_mask": np.array([True])})[0].tolist() == [[0, 0, 0]]
 
 
-def test_new_seeds_are_reproducible_and_new():
+def test_new_seeds_are_reproducible_and_new(make_envs):
     def seeds(workers):
-        with vecrt.AsyncVectorEnv(counters(4), num_workers=workers, max_restarts=3) as envs:
+        with make_envs(counters(4), num_workers=workers, max_restarts=3) as envs:
             envs.reset(seed=0)
             found = list(envs.get_attr("seed"))
             for env in (1, 1, 2):
@@ -60,8 +58,8 @@ def test_new_seeds_are_reproducible_and_new():
     assert len(set(seeds(2))) == 7
 
 
-def test_a_spent_budget_carries_the_history():
-    with vecrt.AsyncVectorEnv(counters(1), max_restarts=2) as envs:
+def test_a_spent_budget_carries_the_history(make_envs):
+    with make_envs(counters(1), max_restarts=2) as envs:
         envs.reset()
         for kind in ("kill", "exit"):
             envs.step(fault(1, 0, kind))
@@ -76,7 +74,7 @@ def test_a_spent_budget_carries_the_history():
     )
 
 
-def test_a_reset_that_fails_once_is_tried_again(tmp_path):
+def test_a_reset_that_fails_once_is_tried_again(make_envs, tmp_path):
     class Flaky(Counter):
         def reset(self, **kwargs):
             if not (tmp_path / "failed").exists():
@@ -84,7 +82,7 @@ def test_a_reset_that_fails_once_is_tried_again(tmp_path):
                 fail("kill")
             return super().reset(**kwargs)
 
-    with vecrt.AsyncVectorEnv([Flaky], max_restarts=1) as envs:
+    with make_envs([Flaky], max_restarts=1) as envs:
         observations, infos = envs.reset(seed=4)
         assert observations.tolist() == [[0, 0, 0]] and infos["restarted"][0]
         assert envs.step([0])[0].tolist() == [[0, 0, 1]]
@@ -109,25 +107,23 @@ class Painter(vecrt.InPlaceEnv):
 
 
 @pytest.mark.parametrize("copy", [True, False])
-def test_a_half_written_observation_never_arrives(copy):
-    with vecrt.AsyncVectorEnv([Painter] * 2, copy=copy, num_workers=1, max_restarts=1) as envs:
+def test_a_half_written_observation_never_arrives(make_envs, copy):
+    with make_envs([Painter] * 2, copy=copy, num_workers=1, max_restarts=1) as envs:
         envs.reset()
         envs.step([0, 0])[0][...] = 99
         assert np.unique(envs.step([0, 1])[0]).tolist() == [2]
 
 
 @pytest.mark.parametrize("graphs", ["instances", "packed"])
-def test_the_last_good_graph_survives(graphs):
-    with vecrt.AsyncVectorEnv(
-        [lambda: Sampler(GRAPH)] * 3, graphs=graphs, num_workers=1, max_restarts=1
-    ) as envs:
+def test_the_last_good_graph_survives(make_envs, graphs):
+    with make_envs([lambda: Sampler(GRAPH)] * 3, graphs=graphs, num_workers=1, max_restarts=1) as envs:
         before = envs.reset(seed=0)[0]
         envs.processes[0].kill()
         assert_same(tuple(envs.step([0, 0, 0])[0]), tuple(before))
 
 
-def test_recycling_after_steps(context):
-    with vecrt.AsyncVectorEnv(counters(1), context=context, recycle_steps=3) as envs:
+def test_recycling_after_steps(make_envs, context):
+    with make_envs(counters(1), context=context, recycle_steps=3) as envs:
         envs.reset()
         first = envs.call("pid")
         steps = [envs.step([0]) for _ in range(6)]
@@ -136,7 +132,7 @@ def test_recycling_after_steps(context):
         assert envs.call("pid") != first
 
 
-def test_recycling_bounds_a_leak():
+def test_recycling_bounds_a_leak(make_envs):
     class Leaking(Counter):
         leak = ()
 
@@ -144,18 +140,16 @@ def test_recycling_bounds_a_leak():
             self.leak = (self.leak, np.ones(2**20))
             return super().step(action)
 
-    with vecrt.AsyncVectorEnv([Leaking]) as envs:
+    with make_envs([Leaking]) as envs:
         limit = envs.stats()[0].memory_bytes + 50 * 2**20
-    with vecrt.AsyncVectorEnv([lambda: Leaking(pause=0.01)], recycle_bytes=limit) as envs:
+    with make_envs([lambda: Leaking(pause=0.01)], recycle_bytes=limit) as envs:
         envs.reset()
         sizes = [(envs.step([0]), envs.stats()[0].memory_bytes)[1] for _ in range(30)]
     assert limit - 2**24 < max(sizes) < limit + 2**25
 
 
-def test_stats_point_at_the_slow_env():
-    with vecrt.AsyncVectorEnv(
-        [Counter, Counter, Counter, lambda: Counter(pause=0.02)], num_workers=2
-    ) as envs:
+def test_stats_point_at_the_slow_env(make_envs):
+    with make_envs([Counter, Counter, Counter, lambda: Counter(pause=0.02)], num_workers=2) as envs:
         envs.reset()
         for _ in range(5):
             envs.step(IDLE)
@@ -166,7 +160,7 @@ def test_stats_point_at_the_slow_env():
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_a_replaced_env_can_be_rendered_at_once_and_that_changes_nothing(mode):
+def test_a_replaced_env_can_be_rendered_at_once_and_that_changes_nothing(make_envs, mode):
     class Drawn(Counter):
         def observe(self):
             return np.array([self.seed or 0, 0, self.t])
@@ -177,14 +171,14 @@ def test_a_replaced_env_can_be_rendered_at_once_and_that_changes_nothing(mode):
 
     runs = []
     for renders in (False, True):
-        with vecrt.AsyncVectorEnv([Drawn], autoreset_mode=mode, recycle_steps=3) as envs:
+        with make_envs([Drawn], autoreset_mode=mode, recycle_steps=3) as envs:
             envs.reset(seed=1)
             runs.append([(envs.step([0])[:4], renders and envs.render())[0] for _ in range(9)])
     assert sum(step[3].item() for step in runs[0]) == 2
     assert_same(*runs)
 
 
-def test_an_env_that_fails_in_the_reset_before_a_call_is_restarted(tmp_path):
+def test_an_env_that_fails_in_the_reset_before_a_call_is_restarted(make_envs, tmp_path):
     class Flaky(Counter):
         calls = 0
 
@@ -198,7 +192,7 @@ def test_an_env_that_fails_in_the_reset_before_a_call_is_restarted(tmp_path):
             self.calls += 1
             return self.calls
 
-    with vecrt.AsyncVectorEnv([lambda: Flaky(0), lambda: Flaky(1)], num_workers=1, max_restarts=2) as envs:
+    with make_envs([lambda: Flaky(0), lambda: Flaky(1)], num_workers=1, max_restarts=2) as envs:
         envs.reset()
         (tmp_path / "fail").touch()
         envs.processes[0].kill()
@@ -207,11 +201,11 @@ def test_an_env_that_fails_in_the_reset_before_a_call_is_restarted(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"max_restarts": 2}, {"max_restarts": 2, "recycle_steps": 1}])
-def test_a_restarts_warning_names_the_calls_that_are_not_repeated(settings, caplog):
+def test_a_restarts_warning_names_the_calls_that_are_not_repeated(make_envs, settings, caplog):
     def harden(env):
         env.gain = 2.0
 
-    with vecrt.AsyncVectorEnv(counters(1), **settings) as envs:
+    with make_envs(counters(1), **settings) as envs:
         envs.reset()
         envs.call("add", 1), envs.apply(harden), envs.render(), envs.get_attr("gain")
         envs.step([0])
