@@ -168,9 +168,15 @@ class Board:
         for env in envs if sent else ():
             start, stop = stop, stop + edges[env + 1] - edges[env]
             own = {position: part[start:stop] for position, part in sent.items()}
-            is_simple = all(type(value) in (int, float, str) for part in own.values() for value in part)
-            payloads[env] = (pickling.dumps_reply if is_simple else pickling.dumps)(own)
+            payloads[env] = _pickle_actions(own)
         return payloads
+
+    def send_action(self, row: int, action: Any) -> bytes:
+        """Return the payload with which an env of one row gets `action` just as it is."""
+        parts = self.action_layout.split(action)
+        for codes in self.action_codes:
+            codes[row] = SENT
+        return _pickle_actions({position: [part] for position, part in enumerate(parts)})
 
     def get_actions(self, rows: slice, sent: bytes | None) -> list[Any]:
         """Return a copy of each leaf of these rows' actions, since an env may keep or edit its own."""
@@ -196,6 +202,11 @@ class Board:
         """Return a piece of each ragged leaf, which may refer to `message`, and the records of infos."""
         found, records = columns.read_header(message)
         return [codec.decode(column, message) for codec, column in zip(self.codecs, found)], records
+
+
+def _pickle_actions(leaves: dict[int, Any]) -> bytes:
+    is_simple = all(type(value) in (int, float, str) for part in leaves.values() for value in part)
+    return pickling.dumps_reply(leaves) if is_simple else pickling.dumps(leaves)
 
 
 def _align(size: int, unit: int) -> int:

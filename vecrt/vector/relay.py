@@ -130,9 +130,7 @@ class Relay:
             self._finish(command.env, error=error)
 
     def _start_step(self, env: int, action: Any) -> None:
-        layout = self._pool._board.action_layout
-        batch = layout.build([[part] for part in layout.split(action)])
-        self._payloads |= self._dispatcher.put_actions(batch, slice(env, env + 1), 1)
+        self._payloads[env] = self._pool._board.send_action(env, action)
         self._tasks[env] = protocol.STEP_ONLY
 
     def _start_reset(self, env: int, seed: Any, options: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import traceback
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -46,6 +47,8 @@ class Group:
         self._marks = [status] * len(span)  # Where each env shows what it is doing.
         self._unbuilt: dict[int, Replacement] = {}
         self._runners: list[TaskRunner] = []
+        # By place, a range that runs to the end of the group and has only that env.
+        self._only = [range(index, len(span), len(span)) for index in range(len(span))]
 
     def use(self, executor: Executor) -> None:
         """Before `attach`."""
@@ -60,14 +63,12 @@ class Group:
         for record in filter(None, self.records):
             record.row = board.plan.edges[self.span[record.index]]
 
-    def run_jobs(self, lane: Lane, jobs: Sequence[tuple[int, Job]]) -> list[Any]:
-        """Run pairs of an env's place and a function that uses that env, and return their results."""
+    def _run_each(self, lane: Lane, places: Sequence[int], job: Job) -> None:
         if self.executor is None or lane.is_single:
-            return [job() for _, job in jobs]
-        results, failures = self.executor.run_all(jobs)
-        if failures:
+            for index in places:
+                job(index)
+        elif failures := self.executor.run_all(places, job):
             failures[0].raise_in(lane.progress)
-        return results
 
     def run(self, work: Work) -> list[Any]:
         """Do the tasks on the board. Returns the message for what does not fit there, if there is any."""
@@ -87,22 +88,22 @@ class Group:
     def _note_failure(self, work: Work, infos: InfoWriter) -> None:
         index = self._progress.cells[INDEX]
         if self._progress.cells[progress.PHASE] == progress.OBSERVE:  # The envs after it are done.
-            work.left = self._only(index)
+            work.left = self._only[index]
         else:
             work.left = range(index, work.left.stop, work.left.step)
         infos.discard(self.records[index].rows)
         work.infos, infos.records = infos.records, []
-
-    def _only(self, index: int) -> range:
-        return range(index, len(self.span), len(self.span))
 
     def _run_task(self, work: Work, index: int) -> None:
         """A job."""
         assert self.executor is not None
         runner = self._runners[index]
         runner.infos.records = []
-        with self.executor.gate:
-            runner.run(self.records, work, self._only(index))
+        if self.executor.gate is None:
+            runner.run(self.records, work, self._only[index])
+        else:
+            with self.executor.gate:
+                runner.run(self.records, work, self._only[index])
         self.surroundings.check_draws(index)
 
     def _run_single(self, work: Work) -> list[Any]:
@@ -115,9 +116,8 @@ class Group:
         """Several envs may fail at once. Each failure is raised by a call of its own."""
         places = [index for index in work.places if self._part.tasks[index]]
         if not work.failures:
-            jobs = [(index, functools.partial(self._run_task, work, index)) for index in work.again or places]
+            work.failures = executor.run_all(work.again or places, functools.partial(self._run_task, work))
             work.again = []
-            _, work.failures = executor.run_all(jobs)
         if work.failures:
             failure = work.failures.pop(0)
             work.again.append(failure.place)
@@ -166,8 +166,8 @@ class Group:
 
     def _build_each(self, lane: Lane, places: Sequence[int], build: Callable[[int], None]) -> None:
         """The first is built alone, since threads that import one package can get in each other's way."""
-        for batch in places[:1], places[1:]:
-            self.run_jobs(lane, [(index, functools.partial(build, index)) for index in batch])
+        self._run_each(lane, places[:1], build)
+        self._run_each(lane, places[1:], build)
 
     def _build(self, index: int, generation: int) -> Record:
         self._marks[index].mark(progress.BUILD, index)
@@ -230,10 +230,21 @@ class Group:
     def call_each(self, lane: Lane, calls: Sequence[tuple[int, Callable[[Record], Any]]]) -> list[Any]:
         """Run pairs of an env's place and a function of its record, and return their results."""
         # All resets come first: if one fails, the order is repeated, and no env may be called twice.
-        blank = dict.fromkeys(index for index, _ in calls if self.records[index].is_blank)
-        if blank:
-            self.run_jobs(lane, [(index, functools.partial(self._reset_blank, index)) for index in blank])
-        return self.run_jobs(lane, [(index, functools.partial(self._call, index, x)) for index, x in calls])
+        places = [index for index, _ in calls]
+        blank = [index for index in dict.fromkeys(places) if self.records[index].is_blank]
+        self._run_each(lane, blank, self._reset_blank)
+
+        results: list[Any] = [None] * len(calls)
+        positions: dict[int, deque[int]] = defaultdict(deque)  # By place, since an env may be named twice.
+        for position, index in enumerate(places):
+            positions[index].append(position)
+
+        def call(index: int) -> None:
+            position = positions[index].popleft()
+            results[position] = self._call(index, calls[position][1])
+
+        self._run_each(lane, places, call)
+        return results
 
     def _reset_blank(self, index: int) -> None:
         """A rebuilt env is reset before a call, since `render` and the like need an episode."""
@@ -286,9 +297,7 @@ class Group:
             left.pop(index, None)
             executor.wake()
 
-        executor.drop_jobs()
-        for index in list(left):
-            executor.start(index, functools.partial(close, index))
+        executor.start_closing(close)
         if not is_watched:
             executor.wait_until(lambda: not left, _UNWATCHED_CLOSE_SECONDS)
         for index in list(left) if is_watched else []:

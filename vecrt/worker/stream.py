@@ -38,9 +38,9 @@ class Stream:
             if message is None:
                 self._executor.cancel(index)
             else:
-                self._executor.start(index, functools.partial(self._carry_out, index, message))
+                self._executor.start(index, functools.partial(self._carry_out, message))
 
-    def _carry_out(self, index: int, message: bytes) -> None:
+    def _carry_out(self, message: bytes, index: int) -> None:
         flags, reply = self._handle(index, message)
         with self._lock:
             self._replies.append((self._first_env + index, flags, reply))

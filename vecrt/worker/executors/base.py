@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 import math
 import time
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from vecrt.worker import progress
 from vecrt.worker.progress import PHASE, TICKS, Progress
 
-Job = Callable[[], Any]
+Job = Callable[[int], Any]  # It gets the place of its env.
 _Result = TypeVar("_Result")
 
 
@@ -36,17 +35,17 @@ class Executor(abc.ABC):
 
     Attributes:
         marks: Each env's own `Progress`.
-        gate: Steps and resets are done inside this, so that `max_concurrency` can limit them.
+        gate: With `max_concurrency`, steps and resets are done inside this.
     """
 
     def __init__(self, size: int, status: Progress, kind: int) -> None:
         self.marks = [status.of_env(index) for index in range(size)]
-        self.gate: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.gate: contextlib.AbstractContextManager[Any] | None = None
         self._status = status
         self._unfinished: deque[None] = deque()  # It counts the jobs, and any thread may change it.
         self._is_finishing = False
         self._fatal: BaseException | None = None
-        self._round = 0  # Jobs of an earlier round are dropped.
+        self._closing_job: Job | None = None  # Once there is one, all other jobs are dropped.
         status.cells[progress.EXECUTOR] = kind
 
     @abc.abstractmethod
@@ -75,7 +74,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def _hand_over(self, index: int, job: Job) -> None:
-        """Add `job` to those of the env."""
+        """Have `run_job` called, after the env's earlier jobs."""
 
     @abc.abstractmethod
     def _block(self, timeout: float | None) -> None:
@@ -84,14 +83,15 @@ class Executor(abc.ABC):
     def start(self, index: int, job: Job) -> None:
         """If `job` raises, as with `SystemExit`, then `wait_until` raises that."""
         self._unfinished.append(None)
-        self._hand_over(index, functools.partial(self._run, index, job, self._round))
+        self._hand_over(index, job)
 
-    def _run(self, index: int, job: Job, round: int) -> None:
+    def run_job(self, index: int, job: Job) -> None:
+        """In the env's own place."""
         cells = self.marks[index].cells
         cells[TICKS] += 1
         try:
-            if round == self._round:
-                job()
+            if self._closing_job is None or job is self._closing_job:
+                job(index)
         except BaseException as error:
             self._status.mark(cells[PHASE], index)
             self._fatal = error
@@ -120,29 +120,29 @@ class Executor(abc.ABC):
         self.wait_until(lambda: not self._unfinished)
         self._is_finishing = False
 
-    def drop_jobs(self) -> None:
-        """Before the envs are closed. From here on, the caller watches the worker's own cells again."""
+    def start_closing(self, job: Job) -> None:
+        """Drop all jobs, and give each env this one. The caller now watches the worker's own cells again."""
         self._status.cells[progress.EXECUTOR] = 0
-        self._round += 1
+        self._closing_job = job
         for index in range(len(self.marks)):
             self.cancel(index)
+            self.start(index, job)
 
-    def run_all(self, jobs: Sequence[tuple[int, Job]]) -> tuple[list[Any], list[EnvFailure]]:
-        """Run pairs of an env's place and a job. Returns each job's result, and the failures by place."""
-        results: list[Any] = [None] * len(jobs)
+    def run_all(self, places: Sequence[int], job: Job) -> list[EnvFailure]:
+        """Run `job` for each of these envs, and wait for them all."""
         failures: list[EnvFailure] = []
 
-        def run(position: int) -> None:
-            index, job = jobs[position]
+        def attempt(index: int) -> None:
             try:
-                results[position] = job()
+                job(index)
             except Exception as error:
                 failures.append(EnvFailure(index, self.marks[index].cells[PHASE], error))
 
         cells = self._status.cells
         phase, cells[PHASE] = cells[PHASE], progress.IDLE  # Meanwhile the envs' own cells tell what goes on.
-        for position, (index, _) in enumerate(jobs):
-            self.start(index, functools.partial(run, position))
+        self._unfinished.extend([None] * len(places))
+        for index in places:
+            self._hand_over(index, attempt)
         self.finish_jobs()
         cells[PHASE] = phase
-        return results, sorted(failures, key=lambda failure: failure.place)
+        return sorted(failures, key=lambda failure: failure.place)

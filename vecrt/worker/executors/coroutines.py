@@ -12,7 +12,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
-import inspect
+import gc
 import sys
 import threading
 import warnings
@@ -33,6 +33,7 @@ from vecrt.worker.surroundings import Surroundings
 _Result = TypeVar("_Result")
 
 _DESCRIPTORS = 4  # For each env. Most have a connection or two.
+_OBJECTS_IN_FLIGHT = 50  # For each env that waits.
 _WIND_UP_SECONDS = 1.0  # For the tasks that the envs leave, once those are cancelled.
 
 
@@ -50,7 +51,7 @@ class Blocking:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
         runner = greenlet.getcurrent()
-        if type(runner) is _EnvGreenlet and inspect.isawaitable(result):
+        if type(runner) is _EnvGreenlet and hasattr(result, "__await__"):
             return runner.wait_for(result)
         return result
 
@@ -75,9 +76,9 @@ class _EnvGreenlet(greenlet.greenlet):
         verdict: The error that the present wait will end in, once it has been cancelled.
     """
 
-    __slots__ = ("index", "jobs", "task", "bell", "verdict", "waits")
+    __slots__ = ("index", "jobs", "task", "bell", "verdict", "waits", "executor")
 
-    def __init__(self, index: int, waits: dict[int, float | None]) -> None:
+    def __init__(self, index: int, executor: Executor, waits: dict[int, float | None]) -> None:
         super().__init__()
         self.index = index
         self.jobs: deque[Job] = deque()
@@ -85,11 +86,12 @@ class _EnvGreenlet(greenlet.greenlet):
         self.bell: asyncio.Future[None] | None = None
         self.verdict: Exception | None = None
         self.waits = waits
+        self.executor = executor
 
     def run(self) -> None:
         while True:
             while self.jobs:
-                self.jobs.popleft()()
+                self.executor.run_job(self.index, self.jobs.popleft())
             self.parent.switch(None)  # type: ignore[union-attr]
 
     def wait_for(self, awaitable: Awaitable[_Result]) -> _Result:
@@ -103,7 +105,8 @@ class _EnvGreenlet(greenlet.greenlet):
             raise
         finally:
             del self.waits[self.index]
-        self._raise_verdict(None)  # The coroutine may have swallowed its cancellation.
+        if self.verdict is not None:  # The coroutine has swallowed its cancellation.
+            self._raise_verdict(None)
         return result
 
     def _raise_verdict(self, cause: BaseException | None) -> None:
@@ -122,10 +125,11 @@ class _EnvGreenlet(greenlet.greenlet):
         """The env's task."""
         self.parent = greenlet.getcurrent()
         self.gr_context = greenlet.getcurrent().gr_context
+        loop = asyncio.get_running_loop()
         awaitable = self.switch()
         while True:
             if awaitable is None:
-                self.bell = asyncio.get_running_loop().create_future()
+                self.bell = asyncio.Future(loop=loop)
                 await self.bell
                 awaitable = self.switch()
                 continue
@@ -156,13 +160,17 @@ class LoopExecutor(Executor):
     ) -> None:
         super().__init__(size, status, progress.ON_LOOP)
         native.allow_descriptors(_DESCRIPTORS * size)
+        if not is_in_caller:
+            # The collector would otherwise search all envs' objects in each step, and double its cost.
+            young, *older = gc.get_threshold()
+            gc.set_threshold(young and young + _OBJECTS_IN_FLIGHT * size, *older)
         self._surroundings = surroundings
         self._step_timeout = step_timeout
         self._thread: int | None = None
         self._owner = contextvars.ContextVar("owner", default=surroundings.host)
         self._waits: dict[int, float | None] = {}  # By env that awaits something: since when, if known.
         self._greenlets: dict[int, _EnvGreenlet] = {}
-        self._constructions: deque[Job] = deque()
+        self._constructions: deque[Callable[[], None]] = deque()
         self._clock = RunningClock()
         self._is_watching = False
 
@@ -180,10 +188,11 @@ class LoopExecutor(Executor):
         if owner == self._surroundings.host:
             callback(*args)
             return
+        cells = self._status.cells
         self._surroundings.enter_to_step(owner)
-        self._status.cells[ACTIVE] = owner + 1
+        cells[ACTIVE] = owner + 1
         callback(*args)
-        self._status.cells[ACTIVE] = 0
+        cells[ACTIVE] = 0
 
     def limit(self, most_at_once: int) -> None:
         self.gate = _Gate(most_at_once)
@@ -202,7 +211,7 @@ class LoopExecutor(Executor):
             self.wait_until(lambda: False, seconds)
 
     def cancel(self, index: int) -> None:
-        is_dropped = self._round > 0
+        is_dropped = self._closing_job is not None
         if index in self._waits and (is_dropped or self.marks[index].cells[PHASE] in progress.IN_EPISODE):
             self._greenlets[index].cancel(RuntimeError("the caller has cancelled this"))
 
@@ -227,7 +236,7 @@ class LoopExecutor(Executor):
     def _hand_over(self, index: int, job: Job) -> None:
         runner = self._greenlets.get(index)
         if runner is None or runner.task is None or runner.task.done():
-            runner = self._greenlets[index] = _EnvGreenlet(index, self._waits)
+            runner = self._greenlets[index] = _EnvGreenlet(index, self, self._waits)
             context = contextvars.copy_context()
             context.run(self._owner.set, index)
             runner.task = self._loop.create_task(runner.drive(), context=context)
@@ -257,7 +266,7 @@ class LoopExecutor(Executor):
         if phase in progress.IN_EPISODE and self._step_timeout and waited >= self._step_timeout:
             text = f"it took longer than step_timeout={self._step_timeout} s, so it was cancelled"
             self._greenlets[index].cancel(WaitTimeout(text))
-        elif phase == progress.CLOSE and waited >= CLOSE_SECONDS and not self._round:  # Before a restart.
+        elif phase == progress.CLOSE and waited >= CLOSE_SECONDS and self._closing_job is None:
             self._greenlets[index].cancel(WaitTimeout(f"`close` took longer than {CLOSE_SECONDS} s"))
 
     def _block(self, timeout: float | None) -> None:

@@ -21,14 +21,11 @@ class ThreadExecutor(Executor):
     def __init__(self, size: int, status: Progress, surroundings: ThreadSurroundings, count: int) -> None:
         super().__init__(size, status, progress.ON_THREADS)
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._threads = [_EnvThread(number, surroundings) for number in range(min(count, size))]
+        self._threads = [_EnvThread(number, self, surroundings) for number in range(min(count, size))]
         for thread in self._threads:
             thread.start()
         for index, mark in enumerate(self.marks):
-            mark.cells[progress.THREAD] = self._thread_of(index).ident or 0
-
-    def _thread_of(self, index: int) -> "_EnvThread":
-        return self._threads[index % len(self._threads)]
+            mark.cells[progress.THREAD] = self._threads[index % len(self._threads)].ident or 0
 
     def limit(self, most_at_once: int) -> None:
         self.gate = threading.Semaphore(most_at_once)
@@ -53,7 +50,7 @@ class ThreadExecutor(Executor):
                 thread.join()
 
     def _hand_over(self, index: int, job: Job) -> None:
-        self._thread_of(index).jobs.put((index, job))
+        self._threads[index % len(self._threads)].jobs.put((index, job))
 
     def _block(self, timeout: float | None) -> None:
         with contextlib.suppress(queue.Empty):
@@ -63,9 +60,10 @@ class ThreadExecutor(Executor):
 class _EnvThread(threading.Thread):
     """Runs its `jobs`, until it finds None among them."""
 
-    def __init__(self, number: int, surroundings: ThreadSurroundings) -> None:
+    def __init__(self, number: int, executor: Executor, surroundings: ThreadSurroundings) -> None:
         super().__init__(name=f"vecrt-envs-{number}", daemon=True)
         self.jobs: queue.SimpleQueue[tuple[int, Job] | None] = queue.SimpleQueue()
+        self._executor = executor
         self._surroundings = surroundings
 
     @property
@@ -77,4 +75,4 @@ class _EnvThread(threading.Thread):
         while entry := self.jobs.get():
             index, job = entry
             self._surroundings.enter(index)
-            job()
+            self._executor.run_job(index, job)
