@@ -1,5 +1,6 @@
 """The envs that the benchmarks step."""
 
+import asyncio
 import functools
 import time
 from collections.abc import Callable
@@ -39,9 +40,18 @@ class Sleeper(Replay):
         super().__init__(floats(4))
         self._seconds, self._long = seconds, long or seconds
 
+    def draw_wait(self) -> float:
+        return self._long if self.np_random.random() < 0.05 else self._seconds
+
     def step(self, action):
-        time.sleep(self._long if self.np_random.random() < 0.05 else self._seconds)
+        time.sleep(self.draw_wait())
         return super().step(action)
+
+
+class AsyncSleeper(Sleeper):
+    async def step(self, action):
+        await asyncio.sleep(self.draw_wait())
+        return Replay.step(self, action)
 
 
 def floats(*shape: int) -> spaces.Box:
