@@ -1,5 +1,6 @@
 import contextlib
 import json
+import math
 import subprocess
 import sys
 
@@ -64,7 +65,8 @@ def test_bench_suggests_more_workers_for_envs_that_wait(tmp_path):
         "--no-policy",
     )
     out = vecrt("bench", "own:Slow-v0", *arguments, cwd=tmp_path).stdout
-    assert "Gymnasium Async" in out and "Suggested: num_workers=4 (the envs mostly wait" in out
+    threads = math.ceil(4 / min(4, native.usable_cores()))
+    assert "Gymnasium Async" in out and f"threads_per_worker={threads} (the envs mostly wait" in out
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from gymnasium.vector import SyncVectorEnv
@@ -46,6 +46,7 @@ def bench(
     num_envs: Annotated[int, typer.Option(min=1)] = 32,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="Timed seconds for each runner.")] = 2.0,
     num_workers: NumWorkers = None,
+    threads_per_worker: Annotated[int | None, typer.Option(min=1, help="For envs that wait.")] = None,
     env_kwarg: EnvKwargs = None,
     agents: Annotated[Agents, typer.Option(help="The form of a multi-agent env's batch.")] = Agents.ROWS,
     policy: Annotated[
@@ -58,7 +59,12 @@ def bench(
         if math.isnan(seconds):
             raise ValueError("--seconds must be a number")
         factory = factory_for(env_id, (), parse_pairs("--env-kwarg", env_kwarg))
-        make = functools.partial(AsyncVectorEnv, agents=agents.value, num_workers=num_workers)
+        make = functools.partial(
+            AsyncVectorEnv,
+            agents=agents.value,
+            num_workers=num_workers,
+            threads_per_worker=threads_per_worker,
+        )
         report = {
             "env": env_id,
             "num_envs": num_envs,
@@ -86,8 +92,12 @@ def _measure(
             "async": lambda: timing.Stepper(timing.gymnasium_async(factories)),
             "sync": lambda: timing.Stepper(SyncVectorEnv(factories)),
         }
-        if envs.agents or envs.num_envs > len(factories):  # Gymnasium's classes cannot hold these.
-            peers = {"serial": lambda: timing.Stepper(make(factories, num_workers=0))}
+        in_caller = functools.partial(make, num_workers=0, threads_per_worker=None)
+        is_async = envs._plan.executor == "loop"
+        if (
+            envs.agents or envs.num_envs > len(factories) or is_async
+        ):  # Gymnasium's classes cannot hold these.
+            peers = {"serial": lambda: timing.Stepper(in_caller(factories))}
         failures = {}
         for name, build in peers.items():
             try:
@@ -103,8 +113,9 @@ def _measure(
             return _figures(timing.take_turns(own, _ROUNDS, seconds / _ROUNDS, tick))
 
         report = take_turns("timing", runners)
-        with make(factories[:1], num_workers=0) as one:
-            suggestion, advice = _advise(envs, runners["vecrt"], _share_on_core(timing.Stepper(one)))
+        with in_caller(factories[:1]) as one:
+            on_core = 1.0 if is_async else _share_on_core(timing.Stepper(one))
+        advice = _advise(envs, runners["vecrt"], on_core)
         with_policy = None
         if policy and (forward := _policy(envs)):
             steppers = {name: each for name, each in runners.items() if isinstance(each, timing.Stepper)}
@@ -118,8 +129,9 @@ def _measure(
         **report,
         "with_policy": with_policy,
         "failures": failures,
-        "suggested_num_workers": suggestion,
-        "advice": advice,
+        "suggested_num_workers": advice.num_workers,
+        "suggested_threads_per_worker": advice.threads_per_worker,
+        "advice": advice.reason,
     }
 
 
@@ -148,23 +160,34 @@ def _share_on_core(one: timing.Stepper) -> float:
     return cpu / wall if sleeps is None or (native.sleeps() or 0) - sleeps >= rate * wall / 20 else 1.0
 
 
-def _advise(envs: AsyncVectorEnv, runner: timing.Runner, on_core: float) -> tuple[int, str]:
-    """Suggest a number of workers from where their time goes."""
+class _Advice(NamedTuple):
+    num_workers: int
+    reason: str
+    threads_per_worker: int | None = None
+
+
+def _advise(envs: AsyncVectorEnv, runner: timing.Runner, on_core: float) -> _Advice:
+    """Suggest settings from where the workers' time goes. `on_core` is from `_share_on_core`."""
 
     def clocks() -> list[float]:
         return [sum(column) for column in zip(*[(x.env_seconds, x.waiting_seconds) for x in envs.stats()])]
 
     cores, count = native.usable_cores(), len(envs.env_fns)
+    workers = min(cores, count)
+    if envs._plan.executor == "loop":
+        return _Advice(workers, "the envs are async, so they all wait at the same time")
     if on_core < 0.5:
-        count = min(count, math.ceil(cores / max(on_core, 0.01)))
-        return count, "the envs mostly wait, so more of them can run than there are cores"
+        reason = f"the envs mostly wait; if they are not safe on threads, pass num_workers={count} instead"
+        return _Advice(workers, reason, threads_per_worker=math.ceil(count / workers))
     before = clocks()
     runner.run(0.2)
     in_envs, waiting = (now - then for now, then in zip(clocks(), before))
     busy = in_envs / (in_envs + waiting)
     if busy * envs.num_workers < 0.6:
-        return 0, "all envs together take less time than passing a step on; more envs would change that"
-    return min(cores, count), f"the workers spend {busy:.0%} of their time in the envs"
+        return _Advice(
+            0, "all envs together take less time than passing a step on; more envs would change that"
+        )
+    return _Advice(workers, f"the workers spend {min(busy, 1):.0%} of their time in the envs")
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -175,7 +198,10 @@ def _show(report: dict[str, Any]) -> None:
     print(
         "The compiled core is in use." if core else "The compiled core is not in use: this is Python alone."
     )
-    print("Suggested: num_workers={suggested_num_workers} ({advice}).".format(**report))
+    settings = f"num_workers={report['suggested_num_workers']}"
+    if threads := report["suggested_threads_per_worker"]:
+        settings += f", threads_per_worker={threads}"
+    print(f"Suggested: {settings} ({report['advice']}).")
 
 
 def _table(title: str, figures: dict[str, Any], failures: dict[str, str]) -> Table:
