@@ -32,6 +32,7 @@ EXAMPLES = {
     "tianshou_collector": ([], r"10 episodes; returns equal lengths: True"),
     "minari_dataset": ([], r"20 episodes, \d+ steps\nthe first replays exactly: True"),
     "recurrent_ppo": ([], r"at first -0\.\d\d, at last (0\.9\d|1\.00)"),
+    "tool_agents": ([], r"0: 8 ep.*\n.*1: 7 ep.*WaitTimeout.*\n.*2: 7 ep.*UnicodeDecodeError.*\n.*3: 8 ep"),
     "tree_search": ([], r"balanced for 200 steps"),
     "multi_agent": (["3000"], r"24 rows.*\nat random: -2\d.*\ntrained: -\d"),
     "tune_sweep": ([], r"2 trials, 0 errors; best: \{'learning_rate': 0.001\}"),
@@ -42,7 +43,7 @@ EXAMPLES = {
 QUICK = [
     page
     for page in PAGES
-    if page.stem in {"README", "acting", "control", "multi-agent", "failures", "workers"}
+    if page.stem in {"README", "acting", "control", "multi-agent", "failures", "workers", "waiting"}
 ]
 
 
