@@ -165,3 +165,23 @@ def test_a_pool_outlives_a_loop_and_ends_with_its_last_reference():
     pool = None
     gc.collect()
     assert_all_end(pids)
+
+
+@in_a_loop
+async def test_a_call_is_not_answered_by_the_env_that_has_replaced_the_holders(way):
+    class Essay(Shell):
+        def step(self, command):
+            return super().step(command)[0], 0.0, True, False, {}
+
+    async with building(vecrt.AsyncPool, way)([Essay] * 2, num_workers=1) as pool:
+        async with pool.env() as graded, pool.env() as crashing:
+            await graded.reset()
+            await crashing.reset()
+            await graded.step("my answer")
+            assert await graded.call("history") == ["my answer"]
+            with pytest.raises(vecrt.WorkerError):
+                await crashing.step("fail exit")
+            with pytest.raises(vecrt.WorkerError, match="was lost with its worker"):
+                await graded.call("history")
+            await graded.reset()
+            assert await graded.call("history") == []

@@ -65,7 +65,9 @@ class Relay:
         self._payloads: Payloads = {}
         self._outcomes: list[_Outcome] = []
         self._errors: dict[int, BaseException] = {}  # By env, the one that its next result stands for.
-        self._playing: set[int] = set()
+        # By held env that has begun an episode: how often it had been replaced by then.
+        self._playing: dict[int, int] = {}
+        self._replaced_before_reset: dict[int, int] = {}
         self._parked: list[int] = []  # Free envs whose worker waits to be recycled.
         self._failure: BaseException | None = None  # After it, nothing works.
         self._closing: dict[str, Any] = {}
@@ -137,7 +139,8 @@ class Relay:
         resets = self._pool._reset_payloads([env], [seed], [options])
         self._payloads |= self._pool._note_seeds(resets)
         self._tasks[env] = protocol.RESET
-        self._playing.discard(env)
+        self._playing.pop(env, None)
+        self._replaced_before_reset[env] = self._supervisor.histories[env].replaced
         self._pool._runner.counter.restart(slice(env, env + 1))
 
     def _start_call(self, env: int, name: str, args: Any, kwargs: Any) -> None:
@@ -145,8 +148,7 @@ class Relay:
         if self._dispatcher.has_env_lanes:
             self._questions[env] = self._pool._put_question([env], make_order)
         else:
-            (result,) = self._pool._ask("call", [env], make_order)
-            self._finish(env, result)
+            self._finish_call(env, lambda: self._pool._ask("call", [env], make_order))
 
     def _finish(self, env: int, result: Any = None, error: BaseException | None = None) -> None:
         """The env's present command is over, so its next one starts."""
@@ -193,30 +195,37 @@ class Relay:
             infos,
         )
         for env, found, result in zip(envs, batch.events.tolist(), results):
-            if found & events.OVER:
-                self._playing.discard(env)
-            else:
-                self._playing.add(env)
             if found & events.LOST:
+                self._playing.pop(env, None)
                 self._finish(env, error=self._errors.pop(env, None) or self._loss(env))
-            else:
-                self._finish(env, result)
+                continue
+            if found & events.RESTARTED:
+                self._playing[env] = self._supervisor.histories[env].replaced
+            elif found & events.RESET:
+                self._playing[env] = self._replaced_before_reset[env]
+            self._finish(env, result)
 
     def _loss(self, env: int) -> WorkerError:
         cause = self._supervisor.histories[env].last_loss
         return WorkerError(f"the episode of env {env} was lost with its worker, so reset the env: {cause}")
 
     def _take_answer(self, env: int) -> None:
+        self._finish_call(env, lambda: self._pool._read_answers([env], self._questions.pop(env)))
+
+    def _finish_call(self, env: int, get_answers: Callable[[], tuple[Any, ...]]) -> None:
+        """A new env knows nothing of the holder's episode, so its answer would be a wrong one."""
+        result, failure = None, None
         try:
-            (result,) = self._pool._read_answers([env], self._questions.pop(env))
+            (result,) = get_answers()
         except Exception as error:
-            self._finish(env, error=error)
-        else:
-            self._finish(env, result)
+            failure = error
+        if env in self._playing and self._playing[env] != self._supervisor.histories[env].replaced:
+            result, failure = None, self._loss(env)
+        self._finish(env, result, failure)
 
     def _release(self, env: int) -> None:
         """A worker that is due for recycling gets no new episode until it has finished all that it has."""
-        self._playing.discard(env)
+        self._playing.pop(env, None)
         parked, self._parked = [*self._parked, env], []
         for each in parked:
             worker = self._pool._lane_of[each] // LANES
