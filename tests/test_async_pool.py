@@ -185,3 +185,18 @@ async def test_a_call_is_not_answered_by_the_env_that_has_replaced_the_holders(w
                 await graded.call("history")
             await graded.reset()
             assert await graded.call("history") == []
+
+
+@in_a_loop
+async def test_an_action_goes_as_it_was_when_the_step_began():
+    class Echo(Shell):
+        def step(self, messages):
+            return messages, 0.0, False, False, {}
+
+    async with vecrt.AsyncPool([Echo]) as pool, pool.env() as env:
+        await env.reset()
+        messages = ["one"]
+        step = asyncio.create_task(env.step(messages))
+        await asyncio.sleep(0)
+        messages.append("two")
+        assert (await step)[0] == ["one"]

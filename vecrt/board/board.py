@@ -171,12 +171,15 @@ class Board:
             payloads[env] = _pickle_actions(own)
         return payloads
 
-    def send_action(self, row: int, action: Any) -> bytes:
+    def pack_action(self, action: Any) -> bytes:
         """Return the payload with which an env of one row gets `action` just as it is."""
         parts = self.action_layout.split(action)
+        return _pickle_actions({position: [part] for position, part in enumerate(parts)})
+
+    def mark_packed(self, row: int) -> None:
+        """The row's next action is in a payload from `pack_action`."""
         for codes in self.action_codes:
             codes[row] = SENT
-        return _pickle_actions({position: [part] for position, part in enumerate(parts)})
 
     def get_actions(self, rows: slice, sent: bytes | None) -> list[Any]:
         """Return a copy of each leaf of these rows' actions, since an env may keep or edit its own."""

@@ -97,14 +97,16 @@ class HeldEnv:
     def __init__(self, pool: AsyncPool, index: int) -> None:
         self.index = index
         self._pool = pool
+        self._envs = pool._pool
         self._is_held = True
         self._is_busy = False
         self._needs_reset: str | None = "it has just been taken from the pool"
 
     async def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self._check_usable()
+        resets = self._envs._reset_payloads([self.index], [seed], [options])
         self._needs_reset = "its last reset did not finish"
-        observation, _, _, _, info = await self._ask(Verb.RESET, (seed, options))
+        observation, _, _, _, info = await self._ask(Verb.RESET, resets)
         self._needs_reset = None
         return observation, info
 
@@ -112,8 +114,9 @@ class HeldEnv:
         self._check_usable()
         if self._needs_reset:
             raise ResetNeeded(f"reset env {self.index} first: {self._needs_reset}")
+        packed = self._envs._board.pack_action(action)
         self._needs_reset = "its last step did not finish"
-        result = await self._ask(Verb.STEP, action)
+        result = await self._ask(Verb.STEP, packed)
         _, _, terminated, truncated, _ = result
         self._needs_reset = "its episode has ended" if terminated or truncated else None
         return result
@@ -121,7 +124,7 @@ class HeldEnv:
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the env, or read the attribute if it is not callable."""
         self._check_usable()
-        return await self._ask(Verb.CALL, (name, args, kwargs))
+        return await self._ask(Verb.CALL, self._envs._call_order(name, args, kwargs))
 
     def _check_usable(self) -> None:
         self._pool._check_open()

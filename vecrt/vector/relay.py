@@ -18,7 +18,7 @@ from vecrt.batching import events
 from vecrt.batching.actions import unbatch
 from vecrt.batching.batch import row_numbers
 from vecrt.board import protocol
-from vecrt.board.protocol import LANES
+from vecrt.board.protocol import LANES, Order
 from vecrt.system.clock import SLICE
 from vecrt.vector.pool import Pool
 from vecrt.vector.queues import Payloads, Question
@@ -26,9 +26,11 @@ from vecrt.worker.errors import WorkerError
 
 
 class Verb(enum.Enum):
-    RESET = enum.auto()  # With the seed and the options.
-    STEP = enum.auto()  # With the action.
-    CALL = enum.auto()  # With the name, the arguments and the keywords.
+    """The task pickles each argument itself, since it may change the original before the relay gets to it."""
+
+    RESET = enum.auto()  # With the result of `_reset_payloads`.
+    STEP = enum.auto()  # With the result of `pack_action`.
+    CALL = enum.auto()  # With the result of `_call_order`.
     CANCEL = enum.auto()  # The env's present step or reset. Only this overtakes the env's other commands.
     RELEASE = enum.auto()
 
@@ -125,26 +127,25 @@ class Relay:
             elif command.verb is Verb.STEP:
                 self._start_step(command.env, command.argument)
             elif command.verb is Verb.RESET:
-                self._start_reset(command.env, *command.argument)
+                self._start_reset(command.env, command.argument)
             else:
-                self._start_call(command.env, *command.argument)
+                self._start_call(command.env, command.argument)
         except Exception as error:
             self._finish(command.env, error=error)
 
-    def _start_step(self, env: int, action: Any) -> None:
-        self._payloads[env] = self._pool._board.send_action(env, action)
+    def _start_step(self, env: int, action: bytes) -> None:
+        self._pool._board.mark_packed(env)
+        self._payloads[env] = action
         self._tasks[env] = protocol.STEP_ONLY
 
-    def _start_reset(self, env: int, seed: Any, options: Any) -> None:
-        resets = self._pool._reset_payloads([env], [seed], [options])
+    def _start_reset(self, env: int, resets: dict[int, tuple[Any, bytes]]) -> None:
         self._payloads |= self._pool._note_seeds(resets)
         self._tasks[env] = protocol.RESET
         self._playing.pop(env, None)
         self._replaced_before_reset[env] = self._supervisor.histories[env].replaced
         self._pool._runner.counter.restart(slice(env, env + 1))
 
-    def _start_call(self, env: int, name: str, args: Any, kwargs: Any) -> None:
-        make_order = self._pool._call_order(name, args, kwargs)
+    def _start_call(self, env: int, make_order: Callable[[list[int]], Order]) -> None:
         if self._dispatcher.has_env_lanes:
             self._questions[env] = self._pool._put_question([env], make_order)
         else:
