@@ -389,3 +389,21 @@ def test_the_warning_about_waiting_envs_names_the_threads():
         with pytest.warns(UserWarning, match="mostly wait.*threads_per_worker=3"):
             for _ in range(8):
                 envs.step([0] * 6)
+
+
+def test_an_async_env_that_exits_is_not_blamed_on_its_neighbour():
+    class Leaving(AsyncShell):
+        async def reset(self, seed=None):
+            self.leaves = seed == 1
+            return "", {}
+
+        async def step(self, command):
+            await asyncio.sleep(0.05 if self.leaves else 0.3)
+            if self.leaves:
+                sys.exit(3)
+            return "", 1.0, True, False, {}
+
+    with vecrt.Pool([Leaving] * 3, num_workers=1) as pool:
+        scenarios = [(seed, None) for seed in range(3)]
+        episodes = vecrt.run_episodes(pool, list, scenarios, on_error="record")
+    assert [episode.error is None for episode in episodes] == [True, False, True]

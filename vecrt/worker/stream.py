@@ -42,6 +42,8 @@ class Stream:
 
     def _carry_out(self, message: bytes, index: int) -> None:
         flags, reply = self._handle(index, message)
+        if self._executor.is_closing:  # It was cut short for that, which is no fault of its env.
+            return
         with self._lock:
             self._replies.append((self._first_env + index, flags, reply))
             self._deliver()

@@ -80,6 +80,10 @@ class Executor(abc.ABC):
     def _block(self, timeout: float | None) -> None:
         """Let the jobs run until `wake` is called, or for `timeout` seconds."""
 
+    @property
+    def is_closing(self) -> bool:
+        return self._closing_job is not None
+
     def start(self, index: int, job: Job) -> None:
         """If `job` raises, as with `SystemExit`, then `wait_until` raises that."""
         self._unfinished.append(None)

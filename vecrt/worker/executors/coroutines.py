@@ -211,8 +211,9 @@ class LoopExecutor(Executor):
             self.wait_until(lambda: False, seconds)
 
     def cancel(self, index: int) -> None:
-        is_dropped = self._closing_job is not None
-        if index in self._waits and (is_dropped or self.marks[index].cells[PHASE] in progress.IN_EPISODE):
+        if index in self._waits and (
+            self.is_closing or self.marks[index].cells[PHASE] in progress.IN_EPISODE
+        ):
             self._greenlets[index].cancel(RuntimeError("the caller has cancelled this"))
 
     def construct(self, factory: Callable[[], _Result]) -> _Result:
@@ -266,7 +267,7 @@ class LoopExecutor(Executor):
         if phase in progress.IN_EPISODE and self._step_timeout and waited >= self._step_timeout:
             text = f"it took longer than step_timeout={self._step_timeout} s, so it was cancelled"
             self._greenlets[index].cancel(WaitTimeout(text))
-        elif phase == progress.CLOSE and waited >= CLOSE_SECONDS and self._closing_job is None:
+        elif phase == progress.CLOSE and waited >= CLOSE_SECONDS and not self.is_closing:
             self._greenlets[index].cancel(WaitTimeout(f"`close` took longer than {CLOSE_SECONDS} s"))
 
     def _block(self, timeout: float | None) -> None:
