@@ -407,3 +407,44 @@ def test_an_async_env_that_exits_is_not_blamed_on_its_neighbour():
         scenarios = [(seed, None) for seed in range(3)]
         episodes = vecrt.run_episodes(pool, list, scenarios, on_error="record")
     assert [episode.error is None for episode in episodes] == [True, False, True]
+
+
+def test_a_rebuilt_async_env_leaves_no_task_of_its_own_and_ends_no_shared_one():
+    class Beating(AsyncShell):
+        async def reset(self, seed=None):
+            self.heart = asyncio.create_task(self.beat(), name="heart")
+            if "shared" not in self.tasks():
+                self.shared = asyncio.create_task(asyncio.sleep(60), name="shared")
+            return await super().reset()
+
+        async def beat(self):
+            await asyncio.sleep(60)
+
+        def tasks(self):
+            names = [task.get_name() for task in asyncio.all_tasks() if not task.cancelling()]
+            return sorted(name for name in names if name in ("heart", "shared"))
+
+    with vecrt.AsyncVectorEnv([Beating], max_restarts=1) as envs:
+        envs.reset()
+        envs.step(["fail raise"])
+        envs.step(["reset"])
+        assert envs.call("tasks") == (["heart", "shared"],)
+
+
+@needs_linux
+def test_the_child_of_a_rebuilt_async_env_holds_up_no_neighbour():
+    class Parent(AsyncShell):
+        async def step(self, command):
+            if command == "fail":
+                self.child = await asyncio.create_subprocess_exec("sleep", "60")
+                raise ValueError(command)
+            await asyncio.sleep(0.3)
+            return command, 1.0, False, False, {}
+
+    with vecrt.Pool([Parent] * 2, num_workers=1, batch_size=1, max_restarts=1) as pool:
+        pool.async_reset()
+        pool.recv(), pool.recv()
+        pool.send(["fail", "wait"], [0, 1])
+        assert pool.recv()[0] == ("wait",)
+        pool.send(["again"], [1])
+        assert pool.recv()[0] == ("again",)

@@ -52,7 +52,7 @@ class Family:
         if not self.flag[0] and native.has_had_children():
             self.note_children()
 
-    def end_those_of_env(self, env: int, grace: float) -> None:
+    def end_those_of_env(self, env: int, grace: float, sleep: Callable[[float], None]) -> None:
         """In a worker. The helpers of `multiprocessing` stay, since all its envs share them."""
         self.look_for_children()
         tag = self._first_tag + 2 * env + 1
@@ -61,12 +61,12 @@ class Family:
             found = self._find(lambda each: each == tag)
             return {pid: each for pid, each in found.items() if pid not in _shared_helpers()}
 
-        self._wait_and_end(search, grace)
+        self._wait_and_end(search, grace, sleep)
 
     def end(self, envs: range, grace: float) -> None:
         """In the caller, once the workers of `envs` are gone: end what is left after `grace` seconds."""
         wanted = range(self._first_tag + 2 * envs.start, self._first_tag + 2 * envs.stop)
-        self._wait_and_end(lambda: self._find(wanted.__contains__), grace)
+        self._wait_and_end(lambda: self._find(wanted.__contains__), grace, time.sleep)
 
     def _find(self, is_wanted: Callable[[int], bool]) -> dict[int, int]:
         found = tags.find(is_wanted) if self.flag[0] else {}
@@ -74,10 +74,12 @@ class Family:
             found.pop(self._sweeper[0].pid, None)
         return found
 
-    def _wait_and_end(self, search: Callable[[], dict[int, int]], grace: float) -> None:
+    def _wait_and_end(
+        self, search: Callable[[], dict[int, int]], grace: float, sleep: Callable[[float], None]
+    ) -> None:
         deadline, pause = time.monotonic() + grace, 0.002
         while (found := search()) and time.monotonic() < deadline:
-            time.sleep(pause)
+            sleep(pause)
             pause = min(1.5 * pause, 0.05)
         if not found:
             return

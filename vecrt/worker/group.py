@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from vecrt.worker import progress
 from vecrt.worker.building import Builder
 from vecrt.worker.errors import CutOff
 from vecrt.worker.executors.base import Executor, Job
-from vecrt.worker.kinds import Result
+from vecrt.worker.kinds import Result, layers
 from vecrt.worker.lane import Lane, Work
 from vecrt.worker.progress import INDEX, Progress
 from vecrt.worker.record import EnvState, Record
@@ -212,10 +213,13 @@ class Group:
             self.surroundings.enter(index)
             with contextlib.suppress(Exception):  # It has failed already, and that error was reported.
                 old.kind.close()
+            if self.executor:
+                self.executor.stop_tasks_of(layers(old.kind.env))
             with offspring.pipes_closed():
                 del old
         self._marks[index].mark(progress.BUILD, index)
-        self.surroundings.end_processes_of(index, progress.CLOSE_SECONDS)
+        sleep = self.executor.sleep if self.executor else time.sleep
+        self.surroundings.end_processes_of(index, progress.CLOSE_SECONDS, sleep)
 
     @staticmethod
     def inherit(record: Record, rows: Rows) -> None:

@@ -240,11 +240,11 @@ class Surroundings:
             if generator.name in saved["generators"]:
                 generator.set_state(saved["generators"][generator.name])
 
-    def end_processes_of(self, index: int, grace: float) -> None:
+    def end_processes_of(self, index: int, grace: float, sleep: Callable[[float], None]) -> None:
         """After the env was closed."""
         self.enter(self.host)
         if self._family:
-            self._family.end_those_of_env(self._span[index], grace)
+            self._family.end_those_of_env(self._span[index], grace, sleep)
 
     def close(self) -> None:
         """In a worker the last env keeps its folder, for its threads and exit handlers."""

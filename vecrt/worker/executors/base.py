@@ -65,6 +65,10 @@ class Executor(abc.ABC):
         """End the env's present step or reset with an error, where that is possible."""
 
     @abc.abstractmethod
+    def stop_tasks_of(self, layers: Sequence[Any]) -> None:
+        """End what an env that has been replaced still does in the background, where that is possible."""
+
+    @abc.abstractmethod
     def construct(self, factory: Callable[[], _Result]) -> _Result:
         """In a job: call a factory, in the same conditions as when it was first called."""
 

@@ -17,7 +17,7 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import greenlet
@@ -215,6 +215,15 @@ class LoopExecutor(Executor):
             self.is_closing or self.marks[index].cells[PHASE] in progress.IN_EPISODE
         ):
             self._greenlets[index].cancel(RuntimeError("the caller has cancelled this"))
+
+    def stop_tasks_of(self, layers: Sequence[Any]) -> None:
+        """Only those that hold the env. Others may serve all envs, though this one has started them."""
+        retired = {id(layer) for layer in layers}
+        drivers = {runner.task for runner in self._greenlets.values()}
+        for task in asyncio.all_tasks(self._loop) - drivers:
+            frame = getattr(task.get_coro(), "cr_frame", None)
+            if frame and any(id(value) in retired for value in frame.f_locals.values()):
+                task.cancel()
 
     def construct(self, factory: Callable[[], _Result]) -> _Result:
         """The loop was not running then, so a constructor may use `asyncio.run`."""

@@ -183,5 +183,5 @@ class ThreadSurroundings(Surroundings):
         own.get(NUMPY.name).set_state(saved["generators"][NUMPY.name])
         own.is_seeded = True
 
-    def end_processes_of(self, index: int, grace: float) -> None:
+    def end_processes_of(self, index: int, grace: float, sleep: Callable[[float], None]) -> None:
         """A process inherits its tag from the whole worker, so those of one env cannot be told apart."""

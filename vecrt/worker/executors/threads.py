@@ -4,8 +4,8 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from vecrt.worker import progress
 from vecrt.worker.executors.base import Executor, Job
@@ -37,6 +37,9 @@ class ThreadExecutor(Executor):
         time.sleep(seconds)
 
     def cancel(self, index: int) -> None:
+        """Python cannot stop a thread."""
+
+    def stop_tasks_of(self, layers: Sequence[Any]) -> None:
         """Python cannot stop a thread."""
 
     def construct(self, factory: Callable[[], _Result]) -> _Result:
