@@ -448,3 +448,39 @@ def test_the_child_of_a_rebuilt_async_env_holds_up_no_neighbour():
         assert pool.recv()[0] == ("wait",)
         pool.send(["again"], [1])
         assert pool.recv()[0] == ("again",)
+
+
+def test_a_call_that_an_async_env_hands_to_a_thread_draws_the_envs_own_numbers():
+    def roll():
+        time.sleep(0.01)
+        return random.random(), np.random.random()
+
+    class Rolling(AsyncShell):
+        async def reset(self, seed=None):
+            random.seed(seed)
+            np.random.seed(seed)
+            return "", {}
+
+        async def step(self, command):
+            return await asyncio.to_thread(roll), 0.0, False, False, {}
+
+    with vecrt.AsyncVectorEnv([Rolling] * 3, num_workers=1) as envs:
+        envs.reset(seed=0)
+        rolls = envs.step([""] * 3)[0]
+    assert rolls == tuple((random.Random(n).random(), np.random.RandomState(n).random()) for n in range(3))
+
+
+def test_async_envs_in_folders_of_their_own_may_not_hand_calls_to_threads(tmp_path):
+    class Moving(AsyncShell):
+        async def reset(self, seed=None):
+            (tmp_path / str(seed)).mkdir()
+            os.chdir(tmp_path / str(seed))
+            return "", {}
+
+        async def step(self, command):
+            return await asyncio.to_thread(os.getcwd), 0.0, False, False, {}
+
+    with vecrt.AsyncVectorEnv([Moving] * 2, num_workers=1) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(RuntimeError, match="could see the folder of another env"):
+            envs.step(["", ""])

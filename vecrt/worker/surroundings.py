@@ -136,6 +136,18 @@ class Surroundings:
     def check_draws(self, index: int) -> None:
         """After an env's task, with an executor. Only envs on threads can fail this."""
 
+    def has_envs_in_several_folders(self) -> bool:
+        """From any thread."""
+        if self.host == 1:
+            return False
+        if not self._is_unusual[: self.host].any():
+            return _folder() != self._usual.folder
+        owner = self._cells[OWNER]
+        folders = {each.folder for index, each in enumerate(self._settings[: self.host]) if index != owner}
+        if owner not in (self.host, _NOBODY):
+            folders.add(_folder())
+        return len(folders) > 1
+
     def _tag(self, owner: int, is_exact: bool) -> None:
         """The core switches without tagging, so it may only do that while the tag is the worker's."""
         assert self._family is not None

@@ -27,6 +27,7 @@ from vecrt.system.clock import SLICE, RunningClock
 from vecrt.worker import progress
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.executors.base import Executor, Job
+from vecrt.worker.executors.handoffs import Handoffs
 from vecrt.worker.progress import ACTIVE, CLOSE_SECONDS, PHASE, Progress
 from vecrt.worker.surroundings import Surroundings
 
@@ -178,6 +179,7 @@ class LoopExecutor(Executor):
         self._loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(max(32, size)))
         self._plain_call_soon = self._loop.call_soon
         self._loop.call_soon = self._call_soon  # type: ignore[assignment, method-assign]
+        self._loop.run_in_executor = Handoffs(self._loop, surroundings)  # type: ignore[assignment, method-assign]
 
     def _call_soon(self, callback: Callable[..., Any], *args: Any, context: Any = None) -> asyncio.Handle:
         """Every step of every task passes through here, also of the tasks that an env starts."""

@@ -42,54 +42,57 @@ class _OwnGenerators:
                 self._made[library] = np.random.RandomState(divmod(number, 2**32))
         return self._made[library]
 
+    def call(self, function: "PerEnvFunction", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.name in _SEEDING:
+            self.is_seeded = True
+        if function.library == TORCH.name:  # Seeding it is harmless, as long as nobody draws from it.
+            return sys.modules["torch"].default_generator
+        return getattr(self.get(function.library), function.name)(*args, **kwargs)
+
 
 class _Current(threading.local):
-    generators: _OwnGenerators | None = None  # Those of the env whose job this thread is running.
+    generators: Any = None  # Those of the env that this thread works for. They have a method `call`.
 
 
-_current = _Current()
+current = _Current()
 
 
-class _PerEnvFunction:
+class PerEnvFunction:
     """Stands in for the function `name` of a library's global generator."""
 
     def __init__(self, library: str, name: str, original: Callable[..., Any]) -> None:
-        self._library = library
-        self._name = name
+        self.library = library
+        self.name = name
         self.__wrapped__ = original
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        own = _current.generators
+        own = current.generators
         if own is None:
             return self.__wrapped__(*args, **kwargs)
-        if self._name in _SEEDING:
-            own.is_seeded = True
-        if self._library == TORCH.name:  # Seeding it is harmless, as long as nobody draws from it.
-            return sys.modules["torch"].default_generator
-        return getattr(own.get(self._library), self._name)(*args, **kwargs)
+        return own.call(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _library_function, (self._library, self._name)
+        return _library_function, (self.library, self.name)
 
 
 def _library_function(library: str, name: str) -> Any:
     return getattr(np.random if library == NUMPY.name else sys.modules[library], name)
 
 
-def _replace_functions() -> None:
+def replace_functions(with_torch: bool) -> None:
     """In every module that has one, since many are written with `from random import choice`."""
     names = [(PYTHON.name, name) for name in random.__all__ if hasattr(random.Random, name)]
     names += [(NUMPY.name, name) for name in np.random.__all__ if hasattr(np.random.RandomState, name)]
-    if hasattr(sys.modules.get("torch"), "manual_seed"):
+    if with_torch and hasattr(sys.modules.get("torch"), "manual_seed"):
         names.append((TORCH.name, "manual_seed"))
     stand_ins = {}
     for library, name in names:
         original = _library_function(library, name)
-        if type(original) is not _PerEnvFunction:
-            stand_ins[id(original)] = _PerEnvFunction(library, name, original)
+        if type(original) is not PerEnvFunction:
+            stand_ins[id(original)] = PerEnvFunction(library, name, original)
     if not stand_ins:
         return
     for module in list(sys.modules.values()):
@@ -119,7 +122,7 @@ class ThreadSurroundings(Surroundings):
     def start(self, generation: int, load_prologue: Callable[[], Callable[[], Any] | None]) -> None:
         super().start(generation, load_prologue)
         self.switch = None
-        _replace_functions()
+        replace_functions(with_torch=True)
 
     def begin_env(self, index: int, generation: int) -> None:
         self._own[index] = _OwnGenerators(self._streams, (self._span[index], generation))
@@ -130,14 +133,14 @@ class ThreadSurroundings(Surroundings):
             self._family.look_for_children()
         if not self._has_built:  # The first env may have imported torch.
             self._has_built = True
-            _replace_functions()
+            replace_functions(with_torch=True)
         self._shared = None
 
     def enter(self, owner: int) -> None:
         if owner == self.host:
             self._shared = None
             return
-        _current.generators = self._own.get(owner)
+        current.generators = self._own.get(owner)
         if self._shared is None:
             self._shared = _shared_states()
 
@@ -158,7 +161,7 @@ class ThreadSurroundings(Surroundings):
                 )
 
     def hear(self, event: str) -> None:
-        if event == "os.chdir" and _current.generators is not None:
+        if event == "os.chdir" and current.generators is not None:
             raise RuntimeError(
                 "envs on threads share the working folder, so none may change it. Use absolute paths, and "
                 f"`cwd=` for programs. Or: {_ADVICE}"
@@ -166,7 +169,7 @@ class ThreadSurroundings(Surroundings):
         super().hear(event)
 
     def save(self) -> dict[str, Any]:
-        own = _current.generators
+        own = current.generators
         assert own is not None
         states = {
             PYTHON.name: own.get(PYTHON.name).getstate(),
@@ -175,7 +178,7 @@ class ThreadSurroundings(Surroundings):
         return {"generators": states, "folder": None}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        own = _current.generators
+        own = current.generators
         assert own is not None
         if saved["folder"]:
             self.hear("os.chdir")
