@@ -484,3 +484,41 @@ def test_async_envs_in_folders_of_their_own_may_not_hand_calls_to_threads(tmp_pa
         envs.reset(seed=0)
         with pytest.raises(RuntimeError, match="could see the folder of another env"):
             envs.step(["", ""])
+
+
+def test_an_exception_keeps_its_type_and_what_can_be_pickled_of_it():
+    class Refused(Exception):
+        def __init__(self, status):
+            self.status, self.connection = status, threading.Lock()
+
+    class Failing(AsyncShell):
+        async def step(self, command):
+            raise ExceptionGroup("tools", [KeyError("search")]) if command == "group" else Refused(429)
+
+    with vecrt.AsyncVectorEnv([Failing]) as envs:
+        envs.reset()
+        with pytest.raises(ExceptionGroup) as group:
+            envs.step(["group"])
+        envs.reset()
+        with pytest.raises(Exception) as refused:
+            envs.step(["request"])
+    assert group.value.exceptions[0].args == ("search",)
+    assert (type(refused.value).__name__, refused.value.status) == ("Refused", 429)
+
+
+def test_a_dict_is_no_batch_of_actions():
+    with vecrt.AsyncVectorEnv([Shell] * 2) as envs:
+        envs.reset()
+        with pytest.raises(TypeError, match="a list with one action for each env"):
+            envs.step({"role": "user", "content": "hello"})
+
+
+def test_an_async_wrapper_around_a_plain_one_around_an_async_env_is_explained():
+    class Judge(gymnasium.Wrapper):
+        async def step(self, action):
+            return await self.env.step(action)
+
+    with vecrt.AsyncVectorEnv([lambda: Judge(gymnasium.wrappers.TimeLimit(Awaited(Counter()), 5))]) as envs:
+        envs.reset()
+        with pytest.raises(TypeError, match="give it async methods"):
+            envs.step([0])

@@ -21,7 +21,7 @@ def checked_leaves(layout: Layout, actions: Any, n: int) -> list[Any]:
             part = to_numpy(part)
         elif isinstance(leaf, ArrayLeaf) and isinstance(part, list | tuple):
             part = [to_numpy(each)[()] if is_tensor(each) else each for each in part]
-        elif isinstance(part, str):
+        elif isinstance(part, str | dict | set | frozenset):
             raise TypeError(f"{leaf.name}: expected a list with one action for each env, got {part!r:.80}")
         try:
             if not isinstance(part, np.ndarray | list | tuple):

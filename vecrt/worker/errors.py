@@ -37,8 +37,9 @@ class Failure(NamedTuple):
     @classmethod
     def capture(cls, error: BaseException, env: int | None, phase: int, call: str) -> "Failure":
         pickled = None
+        attributes = {name: value for name, value in vars(error).items() if _try_dumps(value)}
         with contextlib.suppress(Exception):
-            pickled = pickling.dumps_reply((type(error), error.args, vars(error), _try_dumps(error)))
+            pickled = pickling.dumps_reply((type(error), error.args, attributes, _try_dumps(error)))
         summary = f"{type(error).__name__}: {error}"
         return cls(env, phase, call, summary, "".join(traceback.format_exception(error)), pickled)
 
@@ -59,6 +60,11 @@ class Failure(NamedTuple):
             error.add_note(
                 'This process had used CUDA before it forked the worker: pass context="forkserver".'
             )
+        if "coroutine object" in self.summary:  # Python's words.
+            error.add_note(
+                "A wrapper that is not async can go around an async env only if it is a gymnasium.Wrapper, "
+                "and no async wrapper is around it. Otherwise give it async methods."
+            )
         return error
 
     def _restore(self) -> object:
@@ -66,7 +72,7 @@ class Failure(NamedTuple):
             kind, args, attributes, whole = pickling.loads(self.pickled or b"")
             with contextlib.suppress(Exception):
                 error = pickling.loads(whole)
-                if error.args == args:
+                if isinstance(error, BaseExceptionGroup) or error.args == args:
                     return error
             # An exception whose constructor takes other arguments than `args` cannot be rebuilt by it.
             error = kind.__new__(kind)
@@ -76,9 +82,9 @@ class Failure(NamedTuple):
         return None
 
 
-def _try_dumps(error: BaseException) -> bytes | None:
+def _try_dumps(value: object) -> bytes | None:
     with contextlib.suppress(Exception):
-        return pickling.dumps_reply(error)
+        return pickling.dumps_reply(value)
     return None
 
 
