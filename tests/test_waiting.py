@@ -522,3 +522,22 @@ def test_an_async_wrapper_around_a_plain_one_around_an_async_env_is_explained():
         envs.reset()
         with pytest.raises(TypeError, match="give it async methods"):
             envs.step([0])
+
+
+def test_a_text_policy_gets_no_none_for_an_env_that_has_failed():
+    class Quiz(Shell):
+        def reset(self, seed=None):
+            self.fails, self.turns = seed == 0, 0
+            return "question", {}
+
+        def step(self, answer):
+            if self.fails:
+                raise ValueError("no")
+            self.turns += 1
+            return "question", 1.0, self.turns == 3, False, {}
+
+    with vecrt.AsyncVectorEnv([Quiz] * 2) as envs:
+        episodes = vecrt.run_episodes(
+            envs, lambda texts: [text.upper() for text in texts], [(0, None), (1, None)], on_error="record"
+        )
+    assert [episode.total_reward for episode in episodes] == [0, 3]

@@ -12,6 +12,7 @@ from vecrt.acting.counting import EpisodeCounter
 from vecrt.acting.episode import Episode, RowLog, Scenario
 from vecrt.batching import events
 from vecrt.batching.batch import Batch, row_numbers
+from vecrt.batching.leaves import AnyValue
 from vecrt.board import protocol
 from vecrt.board.protocol import LANES
 from vecrt.vector.base import Base
@@ -130,7 +131,18 @@ class EpisodesJob:
                 self._report(self._end(env))
             if env not in self._games:
                 self._free[env] = None
-        return np.repeat([env in self._games for env in envs], self._width)
+        wanted = np.repeat([env in self._games for env in envs], self._width)
+        if isinstance(self._envs._board.layout.space, AnyValue) and wanted.any():
+            self._fill_blanks(batch, wanted)
+        return wanted
+
+    def _fill_blanks(self, batch: Batch, wanted: np.ndarray) -> None:
+        """An env with no spaces shows None after a failure, which a policy could not take."""
+        example = batch.observations[wanted.argmax()]
+        batch.observations = tuple(
+            example if value is None and not is_wanted else value
+            for value, is_wanted in zip(batch.observations, wanted)
+        )
 
     def _follow(self, game: _Game, batch: Batch, first: int) -> None:
         for position, log in enumerate(game.logs, first):
