@@ -167,13 +167,14 @@ def test_a_pool_outlives_a_loop_and_ends_with_its_last_reference():
     assert_all_end(pids)
 
 
+@pytest.mark.parametrize("threads", [None, 2])
 @in_a_loop
-async def test_a_call_is_not_answered_by_the_env_that_has_replaced_the_holders(way):
+async def test_a_call_is_not_answered_by_the_env_that_has_replaced_the_holders(threads):
     class Essay(Shell):
         def step(self, command):
             return super().step(command)[0], 0.0, True, False, {}
 
-    async with building(vecrt.AsyncPool, way)([Essay] * 2, num_workers=1) as pool:
+    async with vecrt.AsyncPool([Essay] * 2, num_workers=1, threads_per_worker=threads) as pool:
         async with pool.env() as graded, pool.env() as crashing:
             await graded.reset()
             await crashing.reset()

@@ -415,7 +415,7 @@ def test_a_rebuilt_async_env_leaves_no_task_of_its_own_and_ends_no_shared_one():
             self.heart = asyncio.create_task(self.beat(), name="heart")
             if "shared" not in self.tasks():
                 self.shared = asyncio.create_task(asyncio.sleep(60), name="shared")
-            return await super().reset()
+            return super().reset()
 
         async def beat(self):
             await asyncio.sleep(60)
