@@ -194,6 +194,8 @@ class LocalBackend:
     def _exchange(self, streams: Streams, every: bool, timeout: float) -> None:
         streams.note_replies(self._collect(every, timeout))
         self._ring(streams.next_orders())
+        if monotonic() > self._next_check:  # Only now is a lane busy for as long as any env's is.
+            streams.note_replies(self._find_losses())
 
     def _collect(self, every: bool, timeout: float) -> dict[int, Any]:
         inline = self._inline_worker
@@ -205,7 +207,7 @@ class LocalBackend:
             replies = self._signals.collect(every, timeout)
         if any(replies.values()):
             replies = self._replies(replies)
-        if monotonic() > self._next_check:
+        if self._streams is None and monotonic() > self._next_check:
             replies |= self._find_losses()
         if self._family.flag[0] == offspring.UNWATCHED:
             self._keep_watch()
