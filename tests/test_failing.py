@@ -13,7 +13,7 @@ from gymnasium.error import ResetNeeded
 
 import vecrt
 from tests.checks import IS_WINDOWS, assert_all_end, start_script
-from tests.envs import Counter, Scripted, counters, fail, fault
+from tests.envs import Counter, Scripted, Stubborn, counters, fail, fault
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_step_raises_and_no_old_results_follow(envs):
 
 
 def test_an_exception_that_cannot_be_pickled(envs):
-    assert "Stubborn: left and right (env 1" in error_of(RuntimeError, envs.step, fault(4, 1, "stubborn"))
+    assert "left and right (env 1" in error_of(Stubborn, envs.step, fault(4, 1, "stubborn"))
 
 
 def test_an_info_that_cannot_be_pickled(make_envs, context):

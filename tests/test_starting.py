@@ -134,7 +134,7 @@ def huge():
         ([huge] * 2, {}, MemoryError, "GiB of memory are available"),
         ([], {}, ValueError, "at least one env"),
         ([Counter()], {}, TypeError, r"env_fns\[0\]` must be a function"),
-        ([lambda: None], {}, TypeError, "must return a gymnasium.Env"),
+        ([lambda: None], {}, TypeError, "must return an env"),
         ([Counter], {"num_workers": -1}, ValueError, "num_workers"),
         ([Counter], {"graphs": "flat"}, ValueError, "graphs"),
         ([Counter], {"step_timeout": 0}, ValueError, "step_timeout"),
