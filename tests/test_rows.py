@@ -92,11 +92,11 @@ def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
                 assert_same((lost[3] if agents == "rows" else lost[4]["truncated"])[-1], alive[-1])
 
 
-def test_agents_that_differ_and_aec_envs_get_errors_that_say_what_to_do():
-    with pytest.raises(ValueError, match='agents="dict"'):
+def test_agents_that_differ_get_errors_that_say_what_to_do():
+    with pytest.raises(ValueError, match="pad=True"):
         vecrt.AsyncVectorEnv([ZOO["tag"][0]])
-    with pytest.raises(TypeError, match="aec_to_parallel"):
-        vecrt.AsyncVectorEnv([lambda: importlib.import_module("mpe2.simple_v3").env()])
+    with pytest.raises(ValueError, match="take turns are rows"):
+        vecrt.AsyncVectorEnv([lambda: importlib.import_module("mpe2.simple_v3").env()], agents="dict")
     with pytest.raises(TypeError, match="one kind"):
         vecrt.AsyncVectorEnv([Counter, Visitors])
 

@@ -13,6 +13,7 @@ from vecrt.acting.state import Carried, States
 from vecrt.batching import arrays, events
 from vecrt.batching.actions import checked_leaves
 from vecrt.batching.batch import Batch
+from vecrt.batching.concatenation import take
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf, Leaf
 from vecrt.batching.masks import MaskReader
@@ -29,13 +30,14 @@ class Choice:
 
     actions: Any
     leaves: list[Any]
-    extras: Mapping[str, Any]
+    extras: Mapping[str, Any] | None  # None if it was no agent's turn, so that the policy was not asked.
 
 
 class Actor:
     """A policy, with the states and the masks of its rows.
 
-    Rows count from 0 here. In the vector env they start at `first_row`.
+    Rows count from 0 here. In the vector env they start at `first_row`. With `takes_turns` the policy gets
+    only the rows whose turn it is.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Actor:
         carried: Carried,
         device: "Device | None" = None,
         first_row: int = 0,
+        takes_turns: bool = False,
     ) -> None:
         self._policy = policy
         self._layout = layout
@@ -53,17 +56,21 @@ class Actor:
         self._carried = carried
         self._device = device
         self._first_row = first_row
+        self._takes_turns = takes_turns
         self._rows = np.arange(len(carried.stale))
         self.mask_reader = None
         if carried.mask_key is not None:
             self.mask_reader = MaskReader(
                 carried.mask_key, layout.space, action_layout.space, carried.masks, carried.stale
             )
-        self._states = None
+        self._states = self._states_at_turn = None
         initial = policy.initial_state() if isinstance(policy, Policy) else None
         if initial is not None:
-            self._states = States(device.tree(initial) if device else initial, carried)
-        self._states_before = self.carried().state
+            initial = device.tree(initial) if device else initial
+            self._states = States(initial, carried.state, carried.stale)
+            if takes_turns:
+                self._states_at_turn = States(initial, carried.state_at_turn, carried.stale)
+        self._before = self.carried()
 
     def carried(self) -> Carried:
         """A copy of what the next call needs in order to go on from here."""
@@ -72,19 +79,36 @@ class Actor:
             stale=np.zeros(len(self._rows), np.bool_),
             state=self._states and arrays.map_tree(arrays.copy_of, self._states.values),
             masks=None if self.mask_reader is None else self.mask_reader.latest.copy(),
+            state_at_turn=self._states_at_turn
+            and arrays.map_tree(arrays.copy_of, self._states_at_turn.values),
+            open_turns=None,
         )
 
     def take_up(self, carried: Carried) -> None:
         """Go on from where another actor stood, in the same call."""
         if self._states:
             self._states.values = carried.state
+        if self._states_at_turn:
+            self._states_at_turn.values = carried.state_at_turn
         if self.mask_reader and carried.masks is not None:
             self.mask_reader.take_up(carried.masks)
 
     def first_state(self, recording: Recording) -> Any:
         """The state in which each row took the first action of a rollout."""
-        starts = events.starts(recording.columns["events",][0])
-        return self._states and self._states.restarted(self._states_before, starts)
+        if self._states is None:
+            return None
+        found, state = recording.columns["events",][0], self._before.state
+        if not self._takes_turns:
+            return self._states.restarted(state, events.starts(found))
+        is_waiting = ~events.active(found)  # Its first transition is that of its last move.
+
+        def choose(now: Any, at_turn: Any) -> Any:
+            now = arrays.widened(now, at_turn)
+            now[is_waiting] = arrays.widened(at_turn, now)[is_waiting]
+            return now
+
+        state = arrays.map_tree(choose, state, self._before.state_at_turn)
+        return self._states.restarted(state, events.has(found, events.FRESH))
 
     def observations_for_policy(self, batch: Batch) -> Any:
         return (
@@ -95,6 +119,43 @@ class Actor:
 
     def decide(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:
         """`wanted` marks the rows whose actions are of use, if not all are."""
+        if self._states and batch.agent_flags:  # An agent that is absent at a reset has no start yet.
+            self._states.restart(self._rows[batch.rows][events.has(batch.events, events.RESET)])
+        if self._takes_turns:
+            return self._decide_for_movers(batch, masks, wanted)
+        return self._decide_for_all(batch, masks, wanted)
+
+    def _decide_for_movers(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:
+        """The other rows get zeros."""
+        is_moving = events.active(batch.events)
+        movers = np.flatnonzero(is_moving if wanted is None else is_moving & wanted)
+        layout, size = self._action_layout, len(batch.events)
+        if not len(movers):
+            leaves = [
+                np.zeros((size, *leaf.shape), leaf.dtype) if isinstance(leaf, ArrayLeaf) else [None] * size
+                for leaf in layout.leaves
+            ]
+            return Choice(layout.build(leaves), leaves, extras=None)
+        choice = self._decide_for_all(
+            self._part_of(batch, movers), None if masks is None else masks[movers], None
+        )
+        leaves = [
+            _spread(np.asarray(part) if isinstance(leaf, ArrayLeaf) else list(part), movers, size)
+            for leaf, part in zip(layout.leaves, choice.leaves)
+        ]
+        extras = {name: _spread(values, movers, size) for name, values in (choice.extras or {}).items()}
+        return Choice(layout.build(leaves), leaves, extras)
+
+    def _part_of(self, batch: Batch, positions: np.ndarray) -> Batch:
+        """As much of those rows as a decision needs."""
+        return replace(
+            batch,
+            rows=self._rows[batch.rows][positions],
+            observations=take(self._layout, batch.observations, positions),
+            events=batch.events[positions],
+        )
+
+    def _decide_for_all(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:
         observations = self.observations_for_policy(batch)
         if isinstance(self._policy, Policy):
             answer = self._ask_with_context(self._policy, observations, batch, masks, wanted)
@@ -122,9 +183,9 @@ class Actor:
         active = events.active(batch.events)
         if wanted is not None:
             active &= wanted
-        if self._states and batch.agent_flags:  # An agent that is absent at a reset has no start yet.
-            self._states.restart(rows[events.has(batch.events, events.RESET)])
         state = self._states and self._states.read(batch.rows, starts)
+        if self._states_at_turn:
+            self._states_at_turn.write(rows, state, active)
         context = Context(rows + self._first_row, starts, active.copy(), state, masks)
         if self._device:
             context.rows, context.starts, context.active, context.masks = self._device.tree(
@@ -156,6 +217,17 @@ class Actor:
                 "such as log-probs, return vecrt.Decision(actions, extras={...})"
             ) from None
         return Choice(layout.build(leaves), leaves, extras)
+
+
+def _spread(values: Any, positions: np.ndarray, size: int) -> Any:
+    """A list, an array or a tensor of `size` rows, which has `values` at `positions`."""
+    if isinstance(values, list):
+        given = dict(zip(positions.tolist(), values))
+        return [given.get(position) for position in range(size)]
+    shape = (size, *values.shape[1:])
+    spread = values.new_zeros(shape) if arrays.is_tensor(values) else np.zeros(shape, values.dtype)
+    spread[positions] = values
+    return spread
 
 
 def _check_items(leaf: Leaf, items: list[Any] | tuple[Any, ...]) -> None:

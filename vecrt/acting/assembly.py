@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from vecrt.acting import turns
 from vecrt.acting.counting import EpisodeCounter
 from vecrt.acting.recording import Key, Piece, Recording
 from vecrt.acting.rolling import RolloutSpec
+from vecrt.acting.state import Carried
 from vecrt.batching import arrays, events
 from vecrt.batching.concatenation import join_leaf, take_leaf
 from vecrt.batching.rollouts import Rollout
@@ -27,7 +29,8 @@ def side_by_side(
     edges = np.cumsum([0, *[share.size for share in shares]]).tolist()
     whole = spec.new_recording(edges[-1])
     for share, first_row in zip(shares, edges):
-        if share.columns.keys() != shares[0].columns.keys():
+        # In a turn-based game, a share in which no agent had a turn has no extras.
+        if share.columns.keys() != shares[0].columns.keys() and not spec.takes_turns:
             raise ValueError("the policy must return the same extras for all rows")
         for key, column in share.columns.items():
             whole.column_for(key, column[0, :0])
@@ -38,6 +41,8 @@ def side_by_side(
         for start in range(0, length, chunk_steps):
             steps = slice(start, min(start + chunk_steps, length))
             for number, share in enumerate(shares):
+                if key not in share.columns:
+                    continue
                 chunk = share.columns[key][steps]
                 column[steps, edges[number] : edges[number + 1]] = chunk
                 if chunk_steps < length:
@@ -45,8 +50,18 @@ def side_by_side(
     return whole
 
 
-def assemble(spec: RolloutSpec, recording: Recording, counter: EpisodeCounter, first_state: Any) -> Rollout:
-    """This also counts the rollout's episodes. The recording's arrays are used as they are."""
+def assemble(
+    spec: RolloutSpec,
+    recording: Recording,
+    counter: EpisodeCounter,
+    first_state: Any,
+    before: Carried,
+    after: Carried,
+) -> Rollout:
+    """This also counts the rollout's episodes. The recording's arrays are used as they are.
+
+    `before` and `after` are what the call began with, and what it leaves to the next.
+    """
     steps, size, columns = recording.steps, recording.size, recording.columns
     pieces: dict[Key, list[Piece]] = defaultdict(list)
     for piece in recording.pieces:
@@ -81,7 +96,7 @@ def assemble(spec: RolloutSpec, recording: Recording, counter: EpisodeCounter, f
     positions = range(len(spec.layout.leaves))
     observations = [with_finals(("observations", at), ("final observations", at)) for at in positions]
     actions = [by_step(("actions", at)) for at in range(len(spec.action_layout.leaves))]
-    return Rollout(
+    rollout = Rollout(
         observations=spec.layout.build(observations),
         masks=with_finals(("masks",), ("final masks",)) if ("masks",) in columns else None,
         next_rows=next_rows,
@@ -92,11 +107,15 @@ def assemble(spec: RolloutSpec, recording: Recording, counter: EpisodeCounter, f
         valid=~events.has(found[1:], events.VOID),
         episode_returns=totals.returns[totals.is_complete],
         episode_lengths=totals.lengths[totals.is_complete],
+        episode_rows=np.nonzero(totals.is_complete)[1],
         starts=events.starts(found[:steps]),
         first_state=first_state,
         extras={key[1]: by_step(key) for key in (*columns, *pieces) if key[0] == "extras"},
         infos=_infos(spec.info_keys, pieces, steps, size),
     )
+    if spec.takes_turns:
+        rollout, after.open_turns = turns.from_turn_to_turn(spec, rollout, found, before)
+    return rollout
 
 
 def _flattened(column: Any, length: int, finals: np.ndarray | None) -> Any:

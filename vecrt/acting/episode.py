@@ -20,7 +20,7 @@ class Episode:
     """The result of one scenario of `run_episodes`.
 
     With agents as rows, `total_reward`, `info`, `last`, `played` and what is recorded have one entry for each
-    agent.
+    agent. In a turn-based game `length` counts all moves, and an agent's record has only its own.
 
     Attributes:
         info: That of the last step.
@@ -51,19 +51,25 @@ class Episode:
 class RowLog:
     """The infos of one row in one episode, and with `records` its observations, actions and rewards."""
 
-    def __init__(self, layout: Layout, action_layout: Layout, records: bool) -> None:
+    def __init__(self, layout: Layout, action_layout: Layout, records: bool, takes_turns: bool) -> None:
         self.info: dict[Any, Any] = {}
         self.last: dict[Any, Any] = {}
         self.played = False
         self._layout = layout
         self._action_layout = action_layout
         self._records = records
+        self._takes_turns = takes_turns
         self._observations: list[Any] = []  # Batches of one row.
         self._actions: list[list[Any]] = []
         self._rewards: list[Any] = []
         self._valid: list[bool] = []
 
     def add_result(self, batch: Batch, position: int, is_step: bool) -> None:
+        if self._takes_turns:
+            has_ended = batch.terminated[position] or batch.truncated[position]
+            if batch.events[position] & events.IDLE and not has_ended:
+                return
+            is_step = is_step and not batch.events[position] & events.VOID
         self.info = info_of_row(batch.infos, position) if batch.infos else {}
         self.last.update(self.info)
         self.played = self.played or (is_step and not batch.events[position] & events.VOID)
@@ -75,8 +81,9 @@ class RowLog:
                 self._rewards.append(batch.rewards[position])
                 self._valid.append(not batch.events[position] & events.VOID)
 
-    def add_action(self, leaves: list[Any], position: int) -> None:
-        if self._records:
+    def add_action(self, batch: Batch, leaves: list[Any], position: int) -> None:
+        is_waiting = self._takes_turns and batch.events[position] & events.IDLE
+        if self._records and not is_waiting:
             self._actions.append([copy.deepcopy(leaf[position]) for leaf in leaves])
 
     def recorded(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The job of a rollout: take a number of steps with every row, and record them."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ class RolloutSpec:
     resets_at_once: bool
     info_keys: Sequence[str] = ()
     marks_autoreset: bool = False  # See `FlagWriter`.
+    takes_turns: bool = False
 
     def new_recording(self, size: int) -> Recording:
         """With room for the final observations, if episodes last eight steps or more."""
@@ -179,9 +180,9 @@ class RolloutJob:
                 self._record(("actions", position), batch, np.asarray(part))
             else:
                 self._record(("actions", position), batch, np.fromiter(part, object, len(batch.events)))
-        if choice.extras.keys() != self._extra_names:
-            self._check_extra_names(choice)
-        for name, values in choice.extras.items():
+        if choice.extras is not None and choice.extras.keys() != self._extra_names:
+            self._check_extra_names(choice.extras)
+        for name, values in (choice.extras or {}).items():
             kept = self._device.tensor(values) if self._device else arrays.to_numpy(values)
             self._record(("extras", name), batch, kept)
         self._envs.send(batch, choice.actions, wanted)
@@ -192,10 +193,10 @@ class RolloutJob:
         else:
             self._recording.write(key, self._time, batch.rows, values)
 
-    def _check_extra_names(self, choice: Choice) -> None:
+    def _check_extra_names(self, extras: Mapping[str, Any]) -> None:
         if self._extra_names is not None:
             raise ValueError(
                 f"the policy must return the same extras in every step, but it returned "
-                f"{sorted(self._extra_names)} and then {sorted(choice.extras)}"
+                f"{sorted(self._extra_names)} and then {sorted(extras)}"
             )
-        self._extra_names = set(choice.extras)
+        self._extra_names = set(extras)

@@ -20,6 +20,8 @@ class Carried:
         stale: For each row, whether it has moved without the policy, so that it has to start anew.
         owner: The name of the class whose policies share `state`.
         masks: The latest legal actions that the infos have given under `mask_key`.
+        state_at_turn: In a turn-based game, the state in which each row made its last move.
+        open_turns: The moves whose transitions are not over. `turns.py` keeps them, in the caller alone.
     """
 
     stale: np.ndarray
@@ -27,6 +29,8 @@ class Carried:
     state: Any = None
     mask_key: str | None = None
     masks: np.ndarray | None = None
+    state_at_turn: Any = None
+    open_turns: Any = None
 
     @classmethod
     def nothing(cls, size: int) -> "Carried":
@@ -35,14 +39,19 @@ class Carried:
     def for_call(self, policy: AnyPolicy, mask_key: str | None) -> "Carried":
         """What of this is of use to a call with these arguments."""
         owner = f"{type(policy).__module__}.{type(policy).__qualname__}"
-        state = self.state if owner == self.owner else None
-        masks = self.masks if mask_key == self.mask_key else None
-        return Carried(self.stale, owner, state, mask_key, masks)
+        kept = Carried(self.stale, owner, mask_key=mask_key)
+        if owner == self.owner:
+            kept.state, kept.state_at_turn = self.state, self.state_at_turn
+        if mask_key == self.mask_key:
+            kept.masks = self.masks
+        if owner == self.owner and mask_key == self.mask_key:
+            kept.open_turns = self.open_turns
+        return kept
 
     def part(self, rows: slice) -> "Carried":
-        state = map_tree(lambda array: arrays.copy_of(array[rows]), self.state)
+        state, at_turn = map_tree(lambda array: arrays.copy_of(array[rows]), (self.state, self.state_at_turn))
         masks = None if self.masks is None else self.masks[rows]
-        return Carried(self.stale[rows], self.owner, state, self.mask_key, masks)
+        return Carried(self.stale[rows], self.owner, state, self.mask_key, masks, at_turn)
 
     @staticmethod
     def join(parts: Sequence["Carried"]) -> "Carried":
@@ -52,18 +61,20 @@ class Carried:
             state=map_tree(arrays.concatenated, *[part.state for part in parts]),
             mask_key=parts[0].mask_key,
             masks=map_tree(arrays.concatenated, *[part.masks for part in parts]),
+            state_at_turn=map_tree(arrays.concatenated, *[part.state_at_turn for part in parts]),
         )
 
 
 class States:
     """A policy's state for every row. `values` is nested as `initial` is, with a first axis for the rows."""
 
-    def __init__(self, initial: Any, carried: Carried) -> None:
+    def __init__(self, initial: Any, earlier: Any, stale: np.ndarray) -> None:
+        """It goes on from the `earlier` values if those fit, but in the rows that are `stale`."""
         self._initial = map_tree(_checked_initial, initial)
-        self._size = size = len(carried.stale)
-        if self._fits(carried.state):
-            values = map_tree(arrays.converted_like, carried.state, self._initial)
-            self.values = self.restarted(map_tree(arrays.copy_of, values), carried.stale)
+        self._size = size = len(stale)
+        if self._fits(earlier):
+            values = map_tree(arrays.converted_like, earlier, self._initial)
+            self.values = self.restarted(map_tree(arrays.copy_of, values), stale)
         else:
             self.values = map_tree(lambda array: array[None][np.zeros(size, np.intp)], self._initial)
 

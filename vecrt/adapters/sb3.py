@@ -54,6 +54,11 @@ class SubprocVecEnv(VecEnv):
             autoreset_mode=AutoresetMode.SAME_STEP,
             **{"observation_mode": "different", **options},
         )
+        if envs._plan.takes_turns:
+            envs.close()
+            raise ValueError(
+                "Stable-Baselines3 has every row act in each step, so it cannot play turn-based games"
+            )
         self._width = envs.num_envs // len(envs.env_fns)  # An env's rows.
         if envs._plan.kind == "rows":
             # A `Monitor` cannot wrap such an env, and a `VecMonitor` counts the steps of absent agents too.

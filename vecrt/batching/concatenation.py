@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import utils
 
-from vecrt.batching.arrays import is_tensor
+from vecrt.batching.arrays import concatenated, converted_like, is_tensor
 from vecrt.batching.graphs import GraphBatch
 from vecrt.batching.layout import Layout
 from vecrt.batching.ragged import codec_for
@@ -79,8 +79,8 @@ def join(layout: Layout, batches: Sequence[Any]) -> Any:
 
 
 def join_leaf(parts: Sequence[Any]) -> Any:
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
+    if isinstance(parts[0], np.ndarray) or is_tensor(parts[0]):
+        return concatenated(*[converted_like(part, parts[0]) for part in parts])
     if isinstance(parts[0], GraphBatch):
         return GraphBatch.concatenate(parts)
     return tuple(chain.from_iterable(parts))

@@ -14,13 +14,16 @@ class Rollout:
 
     If the vector env has a `device`, the arrays are tensors there. Infos and episode figures stay NumPy.
 
+    In a turn-based game, a row's step t is its t-th transition from one of its turns to the next. Those come
+    first, and the row's other steps are not valid.
+
     Attributes:
         observations: One batch, with graphs packed. Step t of row i began at its row `t * N + i`.
         masks: The legal actions for each row of `observations`, or None.
         next_rows: The row of `observations` that each step led to: the final one, if it ended an episode.
         valid: False for the steps that are no transitions: resets, steps lost in a restart, and those of
             absent agents.
-        episode_returns: Those of the episodes that ended, as are `episode_lengths`.
+        episode_returns: Those of the episodes that ended, as are `episode_lengths` and `episode_rows`.
         starts: True where a step began at the first observation of an episode.
         first_state: The policy's state at step 0, with a first axis of N.
         extras: What the policy's decisions had, each (T, N, ...).
@@ -42,6 +45,7 @@ class Rollout:
     first_state: Any = None
     extras: dict[str, Any] = field(default_factory=dict)
     infos: dict[str, Any] = field(default_factory=dict)
+    episode_rows: np.ndarray | None = None
 
     def advantages(self, values: Any, gamma: float, gae_lambda: float) -> Any:
         """Generalized advantage estimates, (T, N), from one value for each row of `observations`.

@@ -22,9 +22,21 @@ def same_space(a: Any, b: Any) -> bool:
     return a is b or bool(a == b)
 
 
-def share_equal(found: Sequence[Any]) -> list[Any]:
-    """Replace each space that equals the first by it, so that it is pickled and compared once."""
-    return [found[0] if space is found[0] or same_space(found[0], space) else space for space in found]
+class SpaceSharer:
+    """Replaces a space by an equal one that it has seen, so that it is pickled and compared once."""
+
+    _MOST_KEPT = 8
+
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+
+    def share(self, space: Any) -> Any:
+        for kept in self._kept:
+            if kept is space or (type(kept) is type(space) and same_space(kept, space)):
+                return kept
+        if len(self._kept) < self._MOST_KEPT:
+            self._kept.append(space)
+        return space
 
 
 def _first_misfit(found: Sequence[Any], single: Any, fits: Any) -> int | None:
@@ -44,7 +56,8 @@ def single_action_space(found: Sequence[Any], any_bounds: bool) -> spaces.Space[
     if (index := _first_misfit(found, found[0], _same_form if any_bounds else same_space)) is not None:
         raise RuntimeError(
             f"Some environments have an action space different from `{found[0]}`: "
-            f"env {index} has `{found[index]}`. All action spaces must be equal."
+            f"env {index} has `{found[index]}`. All action spaces must be equal, unless you pass "
+            "pad=True."
         )
     return found[0]
 
@@ -56,13 +69,14 @@ def single_observation_space(found: Sequence[Any], mode: ObservationMode) -> spa
             raise RuntimeError(
                 "AsyncVectorEnv(..., observation_mode='same') however some of the sub-environments "
                 f"observation spaces are not equivalent: env 0 has `{single}`, env {index} has "
-                f"`{found[index]}`. If this is intentional, use `observation_mode='different'` instead."
+                f"`{found[index]}`. If this is intentional, use `observation_mode='different'` instead, "
+                "or pad=True if their shapes differ."
             )
     elif (index := _first_misfit(found, single, _same_form)) is not None:
         raise RuntimeError(
             "AsyncVectorEnv(..., observation_mode='different' or custom space) however the sub-environment's "
             f"observation spaces do not share a common shape and dtype: expected those of `{single}`, "
-            f"env {index} has `{found[index]}`."
+            f"env {index} has `{found[index]}`. To pad them to one shape, pass pad=True."
         )
     return single
 

@@ -15,6 +15,7 @@ from vecrt.batching.actions import checked_leaves
 from vecrt.batching.compiled import core
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf
+from vecrt.batching.padding import PaddingPlan
 from vecrt.batching.ragged import codec_for
 from vecrt.batching.records import SHARED_INFO
 
@@ -41,6 +42,8 @@ class Plan:
     packed: bool
     slots: int
     replaces: bool
+    takes_turns: bool = False  # The rows are agents, of which one acts at a time.
+    padding: PaddingPlan | None = None
     executor: str | None = None  # "threads" or "loop", if a worker's envs wait at the same time.
     most_at_once: int | None = None  # Then, how many of a worker's envs may step or reset at one time.
 

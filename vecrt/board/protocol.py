@@ -131,3 +131,4 @@ class Replacement(NamedTuple):
     attributes: dict[str, bytes]
     options: bytes | None
     generation: int  # How often it has been replaced.
+    mask_key: str | None  # The info that gets what its `action_masks()` returns.

@@ -3,10 +3,11 @@
 import dataclasses
 import difflib
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
@@ -29,6 +30,8 @@ class Options:
     observation_mode: ObservationMode = "same"
     graphs: Literal["instances", "packed"] = "instances"
     agents: Literal["rows", "dict"] = "rows"
+    pad: bool = False
+    labels: Sequence[int] | None = None
     copy: bool = True
     device: str | None = None
     num_workers: int | None = None
@@ -56,6 +59,8 @@ class Options:
         mode = AutoresetMode(keywords.pop("autoreset_mode", cls.autoreset_mode))
         if type(keywords.get("device")).__name__ == "device":  # Of torch, which a Ray actor need not have.
             keywords["device"] = str(keywords["device"])
+        if isinstance(keywords.get("labels"), np.ndarray):
+            keywords["labels"] = keywords["labels"].tolist()
         return cls(autoreset_mode=mode, **keywords)
 
     def __post_init__(self) -> None:
@@ -82,6 +87,7 @@ class Options:
             raise TypeError(
                 f"`device` must be a name such as 'cuda', a torch.device or None, got {self.device!r}"
             )
+        self._check_padding()
         timeout = self.step_timeout
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"`step_timeout` must be a positive number of seconds or None, got {timeout!r}")
@@ -104,6 +110,18 @@ class Options:
         if self.steps_in_caller and (self.recycles or self.worker_env is not None):
             what = "recycling replaces" if self.recycles else "`worker_env` is for"
             raise ValueError(f"{what} processes, so it cannot go with caller_steps or num_workers=0")
+
+    def _check_padding(self) -> None:
+        if not isinstance(self.pad, bool):
+            raise TypeError(f"`pad` must be True or False, got {self.pad!r:.80}")
+        if not isinstance(self.labels, Sequence | None):
+            raise TypeError(f"`labels` must be a list with a number for each env, got {self.labels!r:.80}")
+        for position, label in enumerate(self.labels or ()):
+            check_count(f"labels[{position}]", label, 0, optional=False)
+        if (self.pad or self.labels) and (self.agents == "dict" or isinstance(self.observation_mode, tuple)):
+            raise ValueError(
+                '`pad` and `labels` go neither with agents="dict" nor with spaces in `observation_mode`'
+            )
 
     def variables(self, worker: int) -> dict[str, str]:
         """The environment variables that `worker_env` gives a worker."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from vecrt.batching import spaces
+from vecrt.batching.padding import PaddingPlan, Space, plan_padding, with_label
 from vecrt.board.board import Board, Plan
 from vecrt.supervisor.options import Options
 from vecrt.system import native
@@ -23,8 +24,13 @@ def make_plan(
             raise TypeError(
                 f"all envs must be of one kind, but env 0 is {names[0]} and env {env} is {names[1]}"
             )
+        if own.takes_turns != first.takes_turns:
+            raise TypeError(f"the agents of env 0 and env {env} must either both take turns, or neither")
         if own.agents != first.agents:
-            raise ValueError(f"env 0 has the possible agents {first.agents}, but env {env} has {own.agents}")
+            raise ValueError(
+                f"env 0 has the possible agents {first.agents}, but env {env} has {own.agents}: "
+                "give them the same names"
+            )
         if (shapes := [getattr(each.reward_space, "shape", ()) for each in (first, own)])[0] != shapes[1]:
             raise ValueError(f"env 0 has rewards of the shape {shapes[0]}, but env {env} has {shapes[1]}")
     executor = None
@@ -32,18 +38,30 @@ def make_plan(
         executor = "threads"
     elif any(own.is_async for own in found):
         executor = "loop"
-    observation_spaces = [own.observation_space for own in found]
+    padding = None
+    if options.pad or options.labels:
+        padding = _plan_padding(found, options)
+        observation_space, action_space = padding.observation_space, padding.action_space
+        if padding.label_of_row:
+            observation_space = with_label(observation_space, max(padding.label_of_row) + 1)
+    if not options.pad:
+        by_env = [own.row_spaces[0] for own in found]
+        single = spaces.single_observation_space([pair[0] for pair in by_env], options.observation_mode)
+        action_space = spaces.single_action_space([pair[1] for pair in by_env], any_bounds)
+        observation_space = observation_space if padding else single
     plan = Plan(
         kind=first.kind,
         edges=(0, *itertools.accumulate(own.size for own in found)),
-        observation_space=spaces.single_observation_space(observation_spaces, options.observation_mode),
-        action_space=spaces.single_action_space([own.action_space for own in found], any_bounds),
+        observation_space=observation_space,
+        action_space=action_space,
         reward_space=first.reward_space,
         agents=first.agents,
         autoreset_mode=options.autoreset_mode,
         packed=options.graphs == "packed",
         slots=slots,
         replaces=options.replaces,
+        takes_turns=first.takes_turns,
+        padding=padding,
         executor=executor,
         most_at_once=options.max_concurrency and max(1, options.max_concurrency // workers),
     )
@@ -56,3 +74,24 @@ def make_plan(
             "cgroup's limit: use fewer envs or smaller observations"
         )
     return plan
+
+
+def _plan_padding(found: Sequence[Description], options: Options) -> PaddingPlan:
+    if found[0].kind == "batched":
+        raise ValueError("`pad` and `labels` are not for batched envs")
+    tasks: list[tuple[Space, Space]] = []
+    task_of_row = []
+    for pair in (pair for own in found for pair in own.row_spaces):
+        alike = (task for task, other in enumerate(tasks) if all(map(spaces.same_space, pair, other)))
+        task_of_row.append(task := next(alike, len(tasks)))
+        if task == len(tasks):
+            tasks.append(pair)
+    label_of_row = None
+    if options.labels:
+        if len(options.labels) != len(found):
+            raise ValueError(
+                f"`labels` needs a number for each of {len(found)} envs, got {len(options.labels)}"
+            )
+        width = found[0].size
+        label_of_row = tuple(label * width + agent for label in options.labels for agent in range(width))
+    return plan_padding(tasks, task_of_row, label_of_row)

@@ -24,6 +24,7 @@ class History:
     seed: Any = None
     attributes: dict[str, bytes] = field(default_factory=dict)  # In the order in which they were set.
     options: bytes | None = None
+    mask_key: str | None = None
     calls: set[str] = field(default_factory=set)  # Those that may have changed it since it was built.
     ragged: tuple[bytes, int] = (b"", 0)  # The reply with its latest ragged values, and its first row in it.
     causes: list[str] = field(default_factory=list)  # Of its restarts.
@@ -49,7 +50,9 @@ class History:
             rows = board.save(
                 slot, own, [[x[first + i] for i in range(own.stop - own.start)] for x in pieces]
             )
-        return Replacement(rows, self._new_seed(), self.attributes, self.options, self.replaced)
+        return Replacement(
+            rows, self._new_seed(), self.attributes, self.options, self.replaced, self.mask_key
+        )
 
     def _new_seed(self) -> int | None:
         if self.seed is None:

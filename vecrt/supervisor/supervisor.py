@@ -83,8 +83,9 @@ class Supervisor:
 
     def start(self, slots: int, any_bounds: bool) -> tuple[list[Description], dict[str, Any], str | None]:
         """Build the envs, in parallel, and lay out the board. Also returns the metadata and render mode."""
+        options = self._options
         self.backend.start_all()
-        built = self._ask_all(request("build", self._options.agents, self._options.autoreset_mode))
+        built = self._ask_all(request("build", options.agents, options.autoreset_mode, options.pad))
         shares, metadata, render_modes = zip(*map(pickling.loads, built))
         found = [description for share in shares for description in share]
         plan = make_plan(found, self._options, len(self.spans), slots, any_bounds)

@@ -45,7 +45,8 @@ class AsyncPool:
         if pool._plan.kind not in ("single", "dict"):
             pool.close()
             raise ValueError(
-                'an AsyncPool takes no batched envs, and multi-agent envs only with agents="dict"'
+                "an AsyncPool takes no batched envs, no turn-based games, and other multi-agent envs only "
+                'with agents="dict"'
             )
         self.num_envs = pool.num_envs
         self.single_observation_space = pool.single_observation_space

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 import numpy as np
 from gymnasium import Space
 from gymnasium.error import ResetNeeded
+from gymnasium.spaces import Dict
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
@@ -38,6 +39,7 @@ from vecrt.worker.progress import CLOSE_SECONDS
 from vecrt.worker.snapshots import Snapshot
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_MASK_METHOD_KEYS = ("action_masks", "action_mask")
 _LIMIT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.EFBIG)
 
 
@@ -151,7 +153,12 @@ class Base:
         self.single_observation_space, self.single_action_space = plan.observation_space, plan.action_space
         size = self._batch_size()
         self.action_space = batch_space(plan.action_space, size)
-        by_row = [own.observation_space for own in found for _ in range(own.size)]
+        by_row = [
+            plan.observation_space if plan.padding else own.row_spaces[0][0]
+            for own in found
+            for _ in range(own.size)
+        ]
+        self._has_mask_methods = all(own.has_mask_method for own in found)
         batched = spaces.batched_observation_space(by_row[:size], options.observation_mode)
         self.observation_space = packed_space(plan.observation_space, batched) if plan.packed else batched
         if plan.reward_space is not None:
@@ -232,6 +239,20 @@ class Base:
         results = self._ask("apply", envs, lambda own: request("apply", own, pickled))
         self._note_call(f"apply({getattr(function, '__name__', type(function).__name__)})", envs)
         return results
+
+    def _prepare_masks(self, key: Any) -> None:
+        """If `action_masks()` gives the masks, have the envs put what it returns into their infos."""
+        space, histories = self._plan.observation_space, self._supervisor.histories
+        is_observed = isinstance(space, Dict) and key in space.spaces
+        if key not in _MASK_METHOD_KEYS or is_observed or not self._has_mask_methods:
+            return
+        if histories[0].mask_key != key:
+            was_reset = self._was_reset and not self._supervisor.needs_reset
+            self._ask(
+                "mask_key", self._choose(None), lambda own: request("report_masks", own, key, was_reset)
+            )
+            for history in histories:
+                history.mask_key = key
 
     def _note_call(self, call: str, envs: list[int]) -> None:
         if call != "call('render')":

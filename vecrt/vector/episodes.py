@@ -16,6 +16,7 @@ from vecrt.acting.policy import AnyPolicy, check_policy
 from vecrt.board import protocol
 from vecrt.supervisor.options import check_count
 from vecrt.vector import arguments
+from vecrt.vector.arguments import Indices
 from vecrt.vector.base import Base, supervised
 from vecrt.vector.playing import EpisodesJob, Rules
 from vecrt.vector.video import Videos
@@ -26,6 +27,7 @@ def run_episodes(
     policy: AnyPolicy,
     episodes: Iterable[Scenario],
     *,
+    indices: Indices = None,
     max_steps: int | None = None,
     mask_key: str | None = None,
     record: bool = False,
@@ -40,8 +42,10 @@ def run_episodes(
     On a pool it gets up to `batch_size` rows. An episode that is lost in a restart starts again.
 
     Args:
+        indices: Only these envs play. That is for envs that differ.
         max_steps: An episode is cut after these.
-        mask_key: Where `context.masks` come from: a key of the info, or of a Dict observation.
+        mask_key: Where `context.masks` come from: a key of the info or of a Dict observation, or
+            "action_masks" for that method of the envs.
         record: Keep each episode's observations, actions and rewards.
         video: A folder for one video of each episode.
         on_error: With "record", an episode in which the env raises, crashes or hangs comes back with its
@@ -50,6 +54,9 @@ def run_episodes(
     """
     _check_envs(envs)
     check_policy(policy)
+    players = frozenset(envs._choose(indices))
+    if not players:
+        raise ValueError("`indices` is empty, so no env could play")
     scenarios = _checked_scenarios(episodes)
     check_count("max_steps", max_steps, 1)
     if on_error not in ("raise", "record"):
@@ -71,7 +78,7 @@ def run_episodes(
             if on_episode is not None:
                 on_episode(episode)
 
-        rules = Rules(max_steps, records=record, forgives=on_error == "record", on_episode=announce)
+        rules = Rules(players, max_steps, records=record, forgives=on_error == "record", on_episode=announce)
         return _play(envs, policy, mask_key, scenarios, rules, videos)
 
 
@@ -86,6 +93,7 @@ def _play(
 ) -> list[Episode]:
     runner = envs._runner
     envs._discard_pending("run_episodes")
+    envs._prepare_masks(mask_key)
     runner.forget(slice(0, envs.num_envs))
     actor, source = runner.actor(policy, mask_key), envs._source()
     job = EpisodesJob(envs, source, scenarios, rules, videos)

@@ -27,7 +27,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     """Gymnasium's `AsyncVectorEnv`, with many envs a worker and every space in shared memory.
 
     With the same seeds and actions its results equal those of `SyncVectorEnv`. A factory may also return a
-    PettingZoo `ParallelEnv` or a `gymnasium.vector.VectorEnv`, which then owns several rows of the batch.
+    PettingZoo env or a `gymnasium.vector.VectorEnv`, which then owns several rows of the batch.
 
     Args:
         env_fns: Functions that each make an env. Each is called once, in its worker.
@@ -49,6 +49,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         device: Batches come as torch tensors on this device, such as "cuda" or "cpu".
         graphs: "instances" for tuples of `GraphInstance`, "packed" for a `GraphBatch`.
         agents: "rows" gives each agent of a multi-agent env a row, and "dict" gives Dicts by agent.
+        pad: Pad the spaces of envs or agents that differ. `infos["action_mask"]` marks the actions that a
+            row has, and `infos["task"]` numbers the distinct spaces.
+        labels: A number for each env, which its observations then have under "label".
         worker_env: Environment variables for the workers, or a function from a worker's number to them.
         worker_init: Called with its number in each worker, before the factories.
         calm_openmp: Keep torch's idle threads off the workers' cores while steps come often.
@@ -298,6 +301,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         self._check_in_step(was_reset=True)
         if self._is_manual:
             self._check_none_ended(STEP)
+        self._prepare_masks(mask_key)
         if where == "workers" or (where is None and not overlap and self._device is None):
             return self._runner.rollout_in_workers(request)
         if overlap is None:

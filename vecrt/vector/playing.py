@@ -23,6 +23,7 @@ from vecrt.vector.video import Videos
 
 @dataclass(frozen=True)
 class Rules:
+    envs: frozenset[int]  # Those that may play.
     max_steps: int | None
     records: bool
     forgives: bool  # An env that fails ends its episode with that error, and the others go on.
@@ -74,18 +75,23 @@ class EpisodesJob:
         return len(self.results) == len(self._scenarios)
 
     def start(self) -> None:
-        """The first reset covers every env. Those that are left over borrow the first options."""
+        """The first reset covers every env. Players that are left over borrow the first options."""
         payloads: Payloads = {}
         for env in range(self._count):
-            if self._unplayed:
+            if self._unplayed and env in self._rules.envs:
                 payloads |= self._begin(env)
             else:
-                payloads |= self._reset_payload(env, (None, self._scenarios[0][1]))
+                payloads |= self._reset_payload(
+                    env, (None, self._scenarios[0][1] if env in self._rules.envs else None)
+                )
         self._dispatcher.send_all(protocol.RESET, payloads, renews_all=True)
 
     def _begin(self, env: int) -> Payloads:
         board = self._envs._board
-        logs = [RowLog(board.layout, board.action_layout, self._rules.records) for _ in range(self._width)]
+        logs = [
+            RowLog(board.layout, board.action_layout, self._rules.records, board.plan.takes_turns)
+            for _ in range(self._width)
+        ]
         game = self._games[env] = _Game(self._unplayed.popleft(), logs)
         return self._reset_payload(env, self._scenarios[game.number])
 
@@ -129,7 +135,7 @@ class EpisodesJob:
         for env in envs:
             if env in self._games and self._games[env].is_over:
                 self._report(self._end(env))
-            if env not in self._games:
+            if env not in self._games and env in self._rules.envs:
                 self._free[env] = None
         wanted = np.repeat([env in self._games for env in envs], self._width)
         if isinstance(self._envs._board.layout.space, AnyValue) and wanted.any():
@@ -196,7 +202,7 @@ class EpisodesJob:
                     if env in sent:
                         payloads[env] = sent[env]
                     for position, log in enumerate(game.logs, place * self._width):
-                        log.add_action(choice.leaves, position)
+                        log.add_action(batch, choice.leaves, position)
         for env in self._envs_to_fill():
             del self._free[env]
             tasks[env] = protocol.RESET

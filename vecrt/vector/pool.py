@@ -247,6 +247,7 @@ class Pool(Base):
         """
         request = self._runner.request(policy, steps, mask_key, info_keys)
         self._check_running()
+        self._prepare_masks(mask_key)
         dispatcher = self._dispatcher
         dispatcher.finish_tasks()
         if self._is_manual:

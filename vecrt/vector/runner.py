@@ -108,9 +108,19 @@ class PolicyRunner:
         )
 
     def actor(self, policy: AnyPolicy, mask_key: str | None) -> Actor:
+        board, carried = self._board, self._carried_for(policy, mask_key)
+        return Actor(
+            policy,
+            board.layout,
+            board.action_layout,
+            carried,
+            self._device,
+            takes_turns=board.plan.takes_turns,
+        )
+
+    def _carried_for(self, policy: AnyPolicy, mask_key: str | None) -> Carried:
         self._catch_up()
-        carried = self._carried.for_call(policy, mask_key)
-        return Actor(policy, self._board.layout, self._board.action_layout, carried, self._device)
+        return self._carried.for_call(policy, mask_key)
 
     def run(self, work: Callable[[], _Result], referee: Referee | None = None) -> _Result:
         """Call `work`, which runs a policy. After an exception in it, all envs have to be reset."""
@@ -131,22 +141,22 @@ class PolicyRunner:
 
     def rollout_in_caller(self, request: RolloutRequest, source: Source) -> Rollout:
         actor = self.actor(request.policy, request.mask_key)
-        return self.run(lambda: self._roll_here(request.spec, source, actor))
+        return self.run(lambda: self._roll_here(request, source, actor))
 
-    def _roll_here(self, spec: RolloutSpec, source: Source, actor: Actor) -> Rollout:
+    def _roll_here(self, request: RolloutRequest, source: Source, actor: Actor) -> Rollout:
+        spec = request.spec
         recording = spec.new_recording(self._board.size)
         source.step_task = rolling.step_task(spec)
         source.start(protocol.RECALL)
         act_until_done(source, actor, RolloutJob(spec, source, actor, recording, self._device))
-        self._carried = actor.carried()
-        return self._finish(spec, recording, actor.first_state(recording))
+        return self._finish(request, recording, actor.first_state(recording), actor.carried())
 
     def rollout_in_workers(self, request: RolloutRequest) -> Rollout:
         orders = self._roll_orders(request)
-        return self.run(lambda: self._roll_there(request.spec, orders))
+        return self.run(lambda: self._roll_there(request, orders))
 
-    def _roll_there(self, spec: RolloutSpec, orders: dict[int, protocol.Order]) -> Rollout:
-        backend = self._supervisor.backend
+    def _roll_there(self, request: RolloutRequest, orders: dict[int, protocol.Order]) -> Rollout:
+        spec, backend = request.spec, self._supervisor.backend
         self._dispatcher.send_all(protocol.STEP, {}, orders=orders)
         replies = self._dispatcher.wait_for_all() or {}
         lanes = sorted(replies)
@@ -159,13 +169,12 @@ class PolicyRunner:
         finally:
             for lane in lanes:
                 backend.release(lane)
-        self._carried = Carried.join([share.carried for share in shares])
+        carried = Carried.join([share.carried for share in shares])
         first_state = arrays.map_tree(arrays.concatenated, *[share.first_state for share in shares])
-        return self._finish(spec, recording, first_state)
+        return self._finish(request, recording, first_state, carried)
 
     def _roll_orders(self, request: RolloutRequest) -> dict[int, protocol.Order]:
-        self._catch_up()
-        carried = self._carried.for_call(request.policy, request.mask_key)
+        carried = self._carried_for(request.policy, request.mask_key)
         make_order = functools.partial(
             rolling.RollOrder,
             policy=arguments.pickled("policy", request.policy, sending.dumps),
@@ -180,6 +189,10 @@ class PolicyRunner:
             orders[protocol.LANES * worker] = order._replace(rolls=True)
         return orders
 
-    def _finish(self, spec: RolloutSpec, recording: Recording, first_state: Any) -> Rollout:
-        rollout = assembly.assemble(spec, recording, self.counter, first_state)
+    def _finish(
+        self, request: RolloutRequest, recording: Recording, first_state: Any, after: Carried
+    ) -> Rollout:
+        spec, before = request.spec, self._carried.for_call(request.policy, request.mask_key)
+        self._carried = after
+        rollout = assembly.assemble(spec, recording, self.counter, first_state, before, after)
         return self._device.rollout(spec.layout, rollout) if self._device else rollout

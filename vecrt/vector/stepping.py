@@ -38,6 +38,7 @@ class SteppedEnvs:
         self.layout = Layout(envs.single_observation_space)
         inner = envs.unwrapped
         self.has_agents = isinstance(inner, AsyncVectorEnv) and inner._plan.kind == "rows"
+        self.takes_turns = isinstance(inner, AsyncVectorEnv) and inner._plan.takes_turns
         self._envs = envs
         self._rows = slice(0, envs.num_envs)
         observations, infos = envs.reset(seed=seed)

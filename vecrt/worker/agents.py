@@ -1,5 +1,6 @@
 """The kinds for a PettingZoo `ParallelEnv`. PettingZoo itself is never imported."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from gymnasium import spaces
 
 from vecrt.batching.empty import empty_sample
 from vecrt.batching.layout import Layout
+from vecrt.batching.padding import Padding
 from vecrt.batching.spaces import same_space
 from vecrt.board.board import Rows
 from vecrt.worker.kinds import Layered, Result, Single, Slot, samples
@@ -17,38 +19,50 @@ class AgentRows(Layered):
 
     name = "rows"
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, pads: bool) -> None:
         if not hasattr(env, "possible_agents"):
             raise TypeError(
                 "a multi-agent env needs `possible_agents`, so that each agent can have its place"
             )
         self.env, self.agents = env, tuple(env.possible_agents)
         self._known = frozenset(self.agents)
-        found = [
-            [getattr(env, name)(agent) for agent in self.agents]
-            for name in ("observation_space", "action_space")
-        ]
-        self._empty = [empty_sample(space) for space in found[0]]
-        self.observation_space, self.action_space = map(self._join_spaces, found)
+        self._spaces = [(env.observation_space(agent), env.action_space(agent)) for agent in self.agents]
+        self._pads = pads
+        observation_spaces, action_spaces = zip(*self._spaces)
+        self._empty = [empty_sample(space) for space in observation_spaces]
+        self.observation_space = self._join_spaces(observation_spaces)
+        self.action_space = self._join_spaces(action_spaces)
 
-    def _join_spaces(self, found: list[Any]) -> spaces.Space[Any]:
+    def _join_spaces(self, found: Sequence[Any]) -> spaces.Space[Any]:
         self.size = len(found)
         for agent, space in zip(self.agents, found):
-            if not same_space(found[0], space):
+            if not self._pads and not same_space(found[0], space):
+                other_way = "" if self.takes_turns else ', or to step them without a learner agents="dict"'
                 raise ValueError(
                     f"agents can be rows only if their spaces are equal, but {self.agents[0]!r} has "
-                    f"{found[0]} "
-                    f'and {agent!r} has {space}: pass agents="dict"'
+                    f"{found[0]} and {agent!r} has {space}: pass pad=True (--pad){other_way}"
                 )
         return found[0]
 
+    @property
+    def row_spaces(self) -> list[tuple[Any, Any]]:
+        return self._spaces
+
+    def pad(self, paddings: list[Padding], observation_space: spaces.Space[Any]) -> None:
+        self.paddings = paddings
+        self._empty = [empty_sample(observation_space)] * self.size
+
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
         observations, infos = self.env.reset(**arguments)
-        return self._by_agent(set(self.env.agents), observations, {}, {}, {}, infos)[::4]
+        observations, _, _, _, infos = self._by_agent(set(self.env.agents), observations, {}, {}, {}, infos)
+        return observations, infos
 
     def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
         alive = set(self.env.agents)
         chosen = self._split_actions(layout, actions, at)
+        for agent, padding in zip(self.agents, self.paddings or ()):
+            if agent in alive:
+                chosen[agent] = padding.action(chosen[agent])
         result = self.env.step({agent: chosen[agent] for agent in self.env.agents})
         return self._by_agent(alive.union(self.env.agents), *result)
 
@@ -68,11 +82,22 @@ class AgentRows(Layered):
         ]
         # An agent that has left may still get its share of a team's reward.
         rewards = [paid.get(agent, 0.0) for agent in self.agents]
+        terminated: list[Any]
+        truncated: list[Any]
+        infos: list[Any]
         terminated, truncated, infos = (
             [values.get(agent, default) if agent in present else default for agent in self.agents]
             for values, default in zip(others, (False, False, None))
         )
+        for position, padding in enumerate(self.paddings or ()):
+            if seen[position] is self._empty[position]:
+                infos[position] = padding.info(infos[position])
+            else:
+                seen[position], infos[position] = padding.result(seen[position], infos[position])
         return seen, rewards, terminated, truncated, infos
+
+    def _no_info(self) -> list[Any]:
+        return [padding.info({}) for padding in self.paddings] if self.paddings else [None] * len(self.agents)
 
     def is_over(self, result: Result) -> bool:
         return not self.env.agents
@@ -82,7 +107,7 @@ class AgentRows(Layered):
         return observation, [0.0] * len(self.agents), nothing, nothing, info
 
     def blank(self) -> Result:
-        return self.first(self._empty, [None] * len(self.agents))
+        return self.first(self._empty, self._no_info())
 
     def lost(self, layout: Layout, last: Rows) -> Result:
         alive = last.columns["alive"].ravel().tolist()
@@ -90,7 +115,7 @@ class AgentRows(Layered):
             own if lives else empty
             for own, lives, empty in zip(self._last_seen(layout, last), alive, self._empty)
         ]
-        return seen, [0.0] * len(alive), [False] * len(alive), alive, [None] * len(alive)
+        return seen, [0.0] * len(alive), [False] * len(alive), alive, self._no_info()
 
     def _last_seen(self, layout: Layout, last: Rows) -> list[Any]:
         return samples(layout, last)
@@ -125,8 +150,12 @@ class AgentDict(AgentRows):
 
     name = "dict"
 
-    def _join_spaces(self, found: list[Any]) -> spaces.Space[Any]:
+    def _join_spaces(self, found: Sequence[Any]) -> spaces.Space[Any]:
         return spaces.Dict(list(zip(self.agents, found)))  # A list keeps their order.
+
+    @property
+    def row_spaces(self) -> list[tuple[Any, Any]]:
+        return [(self.observation_space, self.action_space)]
 
     def _split_actions(self, layout: Layout, actions: list[Any], at: int) -> dict[Any, Any]:
         return layout.build([leaf[at] for leaf in actions])

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AutoresetMode
 
 from vecrt.batching.leaves import find_leaves
-from vecrt.batching.spaces import share_equal
+from vecrt.batching.spaces import SpaceSharer
 from vecrt.worker import snapshots
 from vecrt.worker.factories import Factory
 from vecrt.worker.kinds import layers
@@ -19,12 +19,13 @@ class Description(NamedTuple):
 
     kind: str
     size: int
-    observation_space: Any
-    action_space: Any
+    row_spaces: list[tuple[Any, Any]]  # Of observations and of actions, for each agent or for all rows.
     reward_space: Any
     agents: tuple[Any, ...]
     signature: str
     is_async: bool
+    takes_turns: bool
+    has_mask_method: bool
 
 
 class Builder:
@@ -38,6 +39,7 @@ class Builder:
         self.factories: Sequence[Factory] = ()
         self.agents = "rows"
         self.mode = AutoresetMode.NEXT_STEP
+        self.pads = False
         self.async_places: set[int] = set()
         self._has_threads = has_threads
 
@@ -47,9 +49,10 @@ class Builder:
             raise TypeError("a factory cannot be async: return the env, and await what it needs in `reset`")
         if self._wrap_async_methods(env):
             self.async_places.add(index)
-        record = record_for(index, env, self.agents, self.mode)
-        find_leaves(record.kind.observation_space, "observation")  # These refuse a space that is too deep.
-        find_leaves(record.kind.action_space, "action")
+        record = record_for(index, env, self.agents, self.mode, self.pads)
+        for observation_space, action_space in record.kind.row_spaces:
+            find_leaves(observation_space, "observation")  # These refuse a space that is too deep.
+            find_leaves(action_space, "action")
         return record
 
     def _wrap_async_methods(self, env: Any) -> bool:
@@ -77,18 +80,18 @@ class Builder:
 
     def describe(self, records: Sequence[Record]) -> list[Description]:
         kinds = [record.kind for record in records]
-        observation_spaces = share_equal([kind.observation_space for kind in kinds])
-        action_spaces = share_equal([kind.action_space for kind in kinds])
+        share = SpaceSharer().share
         return [
             Description(
                 kind=kind.name,
                 size=kind.size,
-                observation_space=observation_spaces[index],
-                action_space=action_spaces[index],
+                row_spaces=[(share(seen), share(done)) for seen, done in kind.row_spaces],
                 reward_space=kind.reward_space,
                 agents=kind.agents,
                 signature=snapshots.signature(kind),
                 is_async=index in self.async_places,
+                takes_turns=kind.takes_turns,
+                has_mask_method=kind.has_mask_method(),
             )
             for index, kind in enumerate(kinds)
         ]

@@ -12,6 +12,7 @@ import numpy as np
 
 from vecrt.batching import pickling
 from vecrt.batching.columns import Encoder
+from vecrt.batching.padding import Padding
 from vecrt.batching.records import InfoWriter
 from vecrt.board.board import Board, Rows
 from vecrt.board.protocol import Replacement
@@ -48,6 +49,7 @@ class Group:
         self._marks = [status] * len(span)  # Where each env shows what it is doing.
         self._unbuilt: dict[int, Replacement] = {}
         self._runners: list[TaskRunner] = []
+        self._paddings: dict[tuple[int, int | None], Padding] = {}  # By task and label.
         # By place, a range that runs to the end of the group and has only that env.
         self._only = [range(index, len(span), len(span)) for index in range(len(span))]
 
@@ -62,7 +64,25 @@ class Group:
         marks = self._marks if self.executor else [self._progress]
         self._runners = [TaskRunner(self._part, mark, self.surroundings, self.snapshots) for mark in marks]
         for record in filter(None, self.records):
-            record.row = board.plan.edges[self.span[record.index]]
+            self._place(record)
+
+    def _place(self, record: Record) -> None:
+        """Give an env its rows."""
+        plan = self._board.plan
+        record.row = plan.edges[self.span[record.index]]
+        if plan.padding is None:
+            return
+        paddings = []
+        for row in range(record.row, record.rows.stop):
+            key = (
+                plan.padding.task_of_row[row],
+                plan.padding.label_of_row[row] if plan.padding.label_of_row else None,
+            )
+            if key not in self._paddings:
+                self._paddings[key] = Padding(plan.padding, *key)
+            paddings.append(self._paddings[key])
+        record.kind.pad(paddings, plan.observation_space)
+        record.in_place = None
 
     def _run_each(self, lane: Lane, places: Sequence[int], job: Job) -> None:
         if self.executor is None or lane.is_single:
@@ -195,7 +215,9 @@ class Group:
         record = self._build(index, replacement.generation)
         for name, value in replacement.attributes.items():
             record.kind.set(name, pickling.loads(value))
-        record.row = self._board.plan.edges[self.span[index]]
+        self._place(record)
+        if replacement.mask_key:
+            record.kind.report_masks(replacement.mask_key)
         record.seed = replacement.seed
         record.options = replacement.options
         record.restarted = np.ones(record.kind.size, np.bool_)

@@ -17,6 +17,7 @@ from vecrt.batching.actions import unbatch
 from vecrt.batching.empty import empty_sample
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import AnyValue, ArrayLeaf
+from vecrt.batching.padding import Padding
 from vecrt.batching.records import InfoWriter
 from vecrt.board.board import Board, Rows
 from vecrt.worker.rewards import find_reward_space
@@ -71,7 +72,10 @@ class Single:
     """One agent in one row. The other kinds override what differs for them."""
 
     name: ClassVar[str] = "single"
+    takes_turns: ClassVar[bool] = False
     size = 1
+    paddings: list[Padding] | None = None  # One for each row.
+    mask_key: str | None = None  # The info that gets what `action_masks()` returns.
     agents: tuple[Any, ...] = ()
     reward_space: spaces.Box | None = None
     known_step: Callable[[Any], Any] | None = None  # Whatever may change the wrappers must clear it.
@@ -81,6 +85,34 @@ class Single:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.reward_space = find_reward_space(layers(env))
+
+    @property
+    def row_spaces(self) -> list[tuple[Any, Any]]:
+        """The env's own spaces of observations and actions: those of each agent, or of all its rows."""
+        return [(self.observation_space, self.action_space)]
+
+    def pad(self, paddings: list[Padding], observation_space: spaces.Space[Any]) -> None:
+        self.paddings = paddings
+        self._padded_space = observation_space
+
+    def has_mask_method(self) -> bool:
+        return (self.name == "single" or self.takes_turns) and any(
+            "action_masks" in getattr(x, "__dict__", ()) or hasattr(type(x), "action_masks")
+            for x in layers(self.env)
+        )
+
+    def report_masks(self, key: str) -> None:
+        self.mask_key = key
+
+    @property
+    def mover(self) -> int | None:
+        """Which of its rows `action_masks()` is about."""
+        return 0
+
+    def present_mask(self, position: int) -> Any:
+        assert self.mask_key is not None
+        info = {self.mask_key: self.get("action_masks")()}
+        return (self.paddings[position].info(info) if self.paddings else info)[self.mask_key]
 
     def get(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name)
@@ -92,7 +124,24 @@ class Single:
         result = self.env.reset(**arguments)
         if self.known_step:
             follow_changes(self.known_step)
+        if self.paddings or self.mask_key:
+            return self._adapt(*result)
         return result
+
+    def _adapt(self, observation: Any, info: Any, is_terminal: bool = False) -> tuple[Any, Any]:
+        """Add the mask of `action_masks()`, and pad."""
+        if self.mask_key and not is_terminal and self.mask_key not in (info or ()):
+            info = {**(info or {}), self.mask_key: self.get("action_masks")()}
+        if self.paddings:
+            return self.paddings[0].result(observation, info)
+        return observation, info
+
+    def _adapted_step(self, action: Any) -> Result:
+        if self.paddings:
+            action = self.paddings[0].action(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, info = self._adapt(observation, info, is_terminal=terminated)
+        return observation, reward, terminated, truncated, info
 
     def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
         """`actions` has a batch for each leaf of `layout`, in which this env's rows start `at`."""
@@ -103,7 +152,7 @@ class Single:
         self.env.close()
 
     def find_step(self) -> Callable[[Any], Any] | None:
-        self.known_step = shortcut(self.env)
+        self.known_step = self._adapted_step if self.paddings or self.mask_key else shortcut(self.env)
         return self.known_step
 
     def is_over(self, result: Result) -> Any:
@@ -116,11 +165,15 @@ class Single:
 
     def lost(self, layout: Layout, last: Rows) -> Result:
         """The result that ends an episode whose env is gone."""
-        return samples(layout, last)[0], self._no_reward(), False, True, {}
+        return samples(layout, last)[0], self._no_reward(), False, True, self._no_info()
 
     def blank(self) -> Result:
         """The result of an env that has nothing to show."""
-        return self.first(empty_sample(self.observation_space), {})
+        space = self._padded_space if self.paddings else self.observation_space
+        return self.first(empty_sample(space), self._no_info())
+
+    def _no_info(self) -> Any:
+        return self.paddings[0].info({}) if self.paddings else {}
 
     def _no_reward(self) -> Any:
         return 0.0 if self.reward_space is None else np.zeros(self.reward_space.shape)
@@ -156,7 +209,12 @@ class Single:
         is_vector = space is not None and array.shape == (*count, *space.shape)
         if array.dtype.kind not in "biuf" or not (is_vector or array.size == (count or (1,))[0]):
             wanted = "one number" if space is None else f"the shape {space.shape} of `reward_space`"
-            raise TypeError(f"reward: expected {wanted}{' a row' * len(count)}, got {reward!r:.80}")
+            text = f"reward: expected {wanted}{' a row' * len(count)}, got {reward!r:.80}"
+            if space is None and array.dtype.kind in "biuf" and self.name == "single":
+                text += (
+                    f". For several rewards, give the env a `reward_space`, a Box of the shape {array.shape}"
+                )
+            raise TypeError(text)
         if space is not None:
             slot.columns["scalar"][rows] = not is_vector
         ones = (1,) * len(space.shape) if space else ()
@@ -168,7 +226,9 @@ class Layered(Single):
 
     def _owner(self, name: str) -> Any:
         found = layers(self.env)
-        owners = [layer for layer in found if name in vars(layer) or hasattr(type(layer), name)]
+        owners = [
+            layer for layer in found if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)
+        ]
         return (owners or found)[0]
 
     def get(self, name: str) -> Any:
@@ -190,10 +250,10 @@ class Plain(Layered):
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
         """Its `reset` need not take the keywords that the user does not give."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        result = super().reset(**given)
+        result = self.env.reset(**given)
         if not isinstance(result, tuple) or len(result) != 2 or not isinstance(result[1], dict | None):
             raise TypeError(f"`reset` must return (observation, info), got {result!r:.80}")
-        return result
+        return self._adapt(*result)
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

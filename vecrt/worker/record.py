@@ -14,6 +14,7 @@ from vecrt.board.board import Rows
 from vecrt.sensing.in_place import InPlaceEnv, find_in_place
 from vecrt.worker.agents import AgentDict, AgentRows
 from vecrt.worker.kinds import Batched, Plain, Result, Single
+from vecrt.worker.turns import TurnRows
 
 
 class EnvState(enum.Enum):
@@ -69,17 +70,16 @@ class Record:
         return slice(self.row, self.row + self.kind.size)
 
 
-def record_for(index: int, env: Any, agents: str, mode: AutoresetMode) -> Record:
+def record_for(index: int, env: Any, agents: str, mode: AutoresetMode, pads: bool) -> Record:
     if isinstance(env, gymnasium.vector.VectorEnv):
         return Record(index, Batched(env, mode))
     bases = {base.__name__ for base in type(env).__mro__ if base.__module__.startswith("pettingzoo")}
     if "AECEnv" in bases:
-        raise TypeError(
-            "this is a PettingZoo AEC env, whose agents take turns. Use its module's `parallel_env`, or "
-            "convert it with pettingzoo.utils.aec_to_parallel or turn_based_aec_to_parallel"
-        )
+        if agents == "dict":
+            raise ValueError('agents that take turns are rows: in place of agents="dict", pass pad=True')
+        return Record(index, TurnRows(env, pads))
     if "ParallelEnv" in bases:
-        return Record(index, AgentDict(env) if agents == "dict" else AgentRows(env))
+        return Record(index, AgentDict(env, pads) if agents == "dict" else AgentRows(env, pads))
     if isinstance(env, type) or not (hasattr(env, "reset") and hasattr(env, "step")):
         raise TypeError(f"the factory must return an env, with `reset` and `step`, got {env!r:.80}")
     has_spaces = all(getattr(env, name, None) is not None for name in ("observation_space", "action_space"))

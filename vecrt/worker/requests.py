@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import pickling
+from vecrt.batching.records import InfoWriter
 from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import Replacement
 from vecrt.system.offspring import Family
@@ -21,7 +22,7 @@ from vecrt.worker.group import Group
 from vecrt.worker.lane import Lane, Work
 from vecrt.worker.progress import Progress
 from vecrt.worker.randomness import Streams
-from vecrt.worker.record import Record
+from vecrt.worker.record import EnvState, Record
 from vecrt.worker.rolling import Roller, RollOrder
 from vecrt.worker.surroundings import Surroundings
 
@@ -63,12 +64,13 @@ class Requests:
     def do_nothing(self, lane: Lane) -> list[Any]:
         return []
 
-    def _prepare(self, agents: str, mode: AutoresetMode) -> None:
+    def _prepare(self, agents: str, mode: AutoresetMode, pads: bool) -> None:
         factories, threads = self._assignment.factories, self._assignment.threads
         self._surroundings.start(self._generation, factories.load_prologue)
         self._builder.factories = factories.load()
         self._builder.agents = agents
         self._builder.mode = mode
+        self._builder.pads = pads
         if threads and isinstance(self._surroundings, ThreadSurroundings):
             self.group.use(ThreadExecutor(len(self._span), self._progress, self._surroundings, threads))
 
@@ -86,8 +88,8 @@ class Requests:
         )
         self.group.use(executor)
 
-    def build(self, lane: Lane, agents: str, mode: AutoresetMode) -> list[Any]:
-        self._prepare(agents, mode)
+    def build(self, lane: Lane, agents: str, mode: AutoresetMode, pads: bool) -> list[Any]:
+        self._prepare(agents, mode, pads)
         try:
             self.group.build_all(lane)
         finally:
@@ -174,6 +176,19 @@ class Requests:
             record.options, record.direct_reset = value, None
         return [pickling.dumps_reply([pickling.dumps_reply(None)] * len(envs))]
 
+    def report_masks(self, lane: Lane, envs: list[int], key: str, was_reset: bool) -> list[Any]:
+        """From now on, each info has what the env's `action_masks()` returns, under `key`."""
+
+        def begin(record: Record) -> None:
+            record.kind.report_masks(key)
+            mover = record.kind.mover
+            if was_reset and record.state is not EnvState.ENDED and mover is not None:
+                infos = InfoWriter()
+                infos.add(record.row + mover, {key: record.kind.present_mask(mover)})
+                record.infos = infos.records
+
+        return self._answer(lane, "action_masks", envs, [begin] * len(envs))
+
     def _answer(self, lane: Lane, call: str, envs: list[int], functions: list[Any]) -> list[Any]:
         """Each env has a function of its record. The result is pickled at once, so an error names its env."""
 
@@ -208,7 +223,7 @@ class Requests:
         else:
             time.sleep(delay)
         if self._board is None:
-            self._prepare(plan.kind, plan.autoreset_mode)
+            self._prepare(plan.kind, plan.autoreset_mode, pads=plan.padding is not None)
             self.attach(lane, plan)
         self.group.rebuild(lane, {env - self._span.start: each for env, each in replacements.items()})
         if is_first:

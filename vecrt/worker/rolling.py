@@ -54,7 +54,13 @@ class _Checkpoint(NamedTuple):
 def spec_for(board: Board, steps: int, info_keys: tuple[str, ...]) -> RolloutSpec:
     resets_at_once = board.plan.autoreset_mode is not AutoresetMode.NEXT_STEP
     return RolloutSpec(
-        board.layout, board.action_layout, steps, resets_at_once, info_keys, board.plan.marks_autoreset
+        board.layout,
+        board.action_layout,
+        steps,
+        resets_at_once,
+        info_keys,
+        board.plan.marks_autoreset,
+        board.plan.takes_turns,
     )
 
 
@@ -112,6 +118,7 @@ class Roller:
             order.carried,
             device=tensors.open_device(order.device),
             first_row=self._rows.start,
+            takes_turns=spec.takes_turns,
         )
         self._recording = Recording(order.steps, self._size, allocate=journal.allocate)
         self._job = RolloutJob(spec, self, self._actor, self._recording)

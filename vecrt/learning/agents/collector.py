@@ -18,7 +18,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.masks import MaskReader
 from vecrt.batching.rollouts import Rollout
 from vecrt.supervisor.options import check_count
-from vecrt.vector.base import Base
+from vecrt.vector.base import Base, supervised
 from vecrt.vector.stepping import SteppedEnvs
 
 
@@ -48,6 +48,8 @@ class Collector:
             raise ValueError(
                 'a Collector cannot keep PyG batches: pass graphs="instances", or use `envs.rollout`'
             )
+        if isinstance(inner, Base):
+            supervised(Base._prepare_masks)(inner, mask_key)
         self._envs = SteppedEnvs(envs, seed)
         self._action_layout = Layout(envs.single_action_space, "actions")
         self._counter = EpisodeCounter(envs.num_envs, self._envs.has_agents)
@@ -84,10 +86,17 @@ class Collector:
         envs.check_place()
         resets_at_once = envs.mode is not AutoresetMode.NEXT_STEP
         spec = RolloutSpec(
-            envs.layout, self._action_layout, steps, resets_at_once, checked_info_keys(info_keys)
+            envs.layout,
+            self._action_layout,
+            steps,
+            resets_at_once,
+            checked_info_keys(info_keys),
+            takes_turns=envs.takes_turns,
         )
         carried = self._policy_carried.for_call(policy, self._mask_key)
-        actor = Actor(policy, envs.layout, self._action_layout, carried, self._device)
+        actor = Actor(
+            policy, envs.layout, self._action_layout, carried, self._device, takes_turns=envs.takes_turns
+        )
         size = len(carried.stale)
         recording = spec.new_recording(size)
         try:
@@ -99,5 +108,7 @@ class Collector:
         finally:
             envs.note_place()
         self._policy_carried = actor.carried()
-        rollout = assemble(spec, recording, self._counter, actor.first_state(recording))
+        rollout = assemble(
+            spec, recording, self._counter, actor.first_state(recording), carried, self._policy_carried
+        )
         return self._device.rollout(envs.layout, rollout) if self._device else rollout
