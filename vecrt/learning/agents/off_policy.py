@@ -29,6 +29,7 @@ class OffPolicyAgent(Agent):
             observations=rollout.observations,
             masks=rollout.masks,
             valid=rollout.valid,
+            starts=rollout.starts,
             next_rows=rollout.next_rows,
             actions=rollout.actions,
             rewards=rollout.rewards,

@@ -31,6 +31,7 @@ class Transitions(NamedTuple):
     observations: Any
     masks: np.ndarray | None
     valid: np.ndarray
+    starts: np.ndarray
     next_rows: np.ndarray
     actions: np.ndarray
     rewards: np.ndarray
@@ -153,7 +154,7 @@ class Replay:
     def _goes_on_from(self, tail: _Tail, rollout: Transitions) -> np.ndarray:
         """For each row: whether its first step follows one of `tail` that is still in the ring."""
         oldest_step = max(0, self.added - self._capacity)
-        return (tail.steps >= oldest_step) & rollout.valid[0]
+        return (tail.steps >= oldest_step) & rollout.valid[0] & ~rollout.starts[0]
 
     def _add_frames(self, name: str, part: Any, rollout: Transitions, tail: _Tail | None) -> np.ndarray:
         """Add those that are new. Returns the numbers of each observation's frames, (observations, depth)."""

@@ -106,6 +106,7 @@ def _as_one_step(layout: Layout, chunk: Chunk) -> Transitions:
         observations=take(layout, chunk.observations, order),
         masks=None if chunk.masks is None else chunk.masks[order],
         valid=np.ones((1, count), np.bool_),
+        starts=np.ones((1, count), np.bool_),
         next_rows=count + np.arange(count)[None],
         actions=chunk.actions[None],
         rewards=chunk.rewards[None],
