@@ -20,6 +20,7 @@ from vecrt.cluster import RayVectorEnv, local_cluster
 from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
 from vecrt.learning.runs.metrics import Metrics
+from vecrt.learning.runs.tasks import Tasks
 from vecrt.learning.runs.trainers import Job, LaggingTrainer, LocalTrainer
 
 _ONE_EACH = 16  # Each actor is a process, so 256 would measure the lack of memory and cores.
@@ -92,7 +93,7 @@ def rollouts() -> None:
         algorithm=learning.PPOParameters(rollout_steps=64, epochs=1),
         network_wrappers={"main": learning.NetworkParameters(batch_size=256 * 64)},
     )
-    job = Job(factory=cartpole, architecture=Trivial, parameters=parameters, num_envs=256)
+    job = Job(tasks=Tasks([cartpole]), architecture=Trivial, parameters=parameters, num_envs=256)
 
     def local() -> Calls:
         trainer = LocalTrainer(job)

@@ -21,6 +21,7 @@ from vecrt.cluster import local_cluster, train
 from vecrt.cluster.crew import Crew
 from vecrt.cluster.placement import Needs
 from vecrt.cluster.training import GradientTrainer
+from vecrt.learning.runs.tasks import Tasks
 from vecrt.learning.runs.trainers import Job, LaggingTrainer, LocalTrainer
 from vecrt.vector.registry import factory_for
 
@@ -37,7 +38,7 @@ def job(**algorithm):
         algorithm=learning.PPOParameters(rollout_steps=16, **algorithm), network_wrappers={"main": network}
     )
     return Job(
-        factory=factory_for("CartPole-v1", (), {}),
+        tasks=Tasks([factory_for("CartPole-v1", (), {})]),
         architecture=learning.TorchArchitecture,
         parameters=parameters,
         num_envs=4,

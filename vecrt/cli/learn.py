@@ -18,9 +18,18 @@ from vecrt.cli.common import ENV_HELP, AsJson, EnvKwargs, NumWorkers, command, p
 from vecrt.system.extras import needed
 
 _RAY = "On Ray"
+_LONGEST_NAME = 200  # File systems allow 255.
 RunPath = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best checkpoint of --eval-every.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Let the file name any function as its env.")]
+Opponent = Annotated[
+    str | None,
+    typer.Option(
+        metavar="random|self|DIR",
+        help="Who plays the other seats in an evaluation.",
+        show_default="random in a turn-based game",
+    ),
+]
 Wrappers = Annotated[
     list[str] | None,
     typer.Option(help="module:Class, or 'Class(key=value)' from gymnasium.wrappers. Repeatable."),
@@ -33,7 +42,7 @@ class Mode(enum.StrEnum):
 
 
 def train(
-    env_id: Annotated[str | None, typer.Argument(metavar="ENV_ID", help=ENV_HELP)] = None,
+    env_ids: Annotated[list[str] | None, typer.Argument(metavar="ENV_ID...", help=ENV_HELP)] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of settings. Flags win over it.")] = None,
     algo: Annotated[
         str | None, typer.Option(help="ppo, dqn, sac or module:Class.", show_default="ppo")
@@ -66,6 +75,8 @@ def train(
     eval_in_place: Annotated[
         bool, typer.Option("--eval-in-place", help="Evaluate on the run's own envs.")
     ] = False,
+    opponent: Opponent = None,
+    pad: Annotated[bool, typer.Option("--pad", help="Pad the spaces of envs or agents that differ.")] = False,
     max_lag: Annotated[
         int | None,
         typer.Option(min=0, help="With 1, collect while learning.", show_default="0, and 1 on Ray"),
@@ -119,7 +130,9 @@ def train(
         if on_ray and ray is None:
             raise ValueError(f"--{next(iter(on_ray)).replace('_', '-')} needs --ray")
         flags = _given(
-            env=env_id,
+            env=env_ids or None,
+            pad=pad or None,
+            opponent=opponent,
             out=out,
             algo=algo,
             steps=steps,
@@ -167,8 +180,9 @@ def train(
                 print(f"saved the run in {arguments['out']}", file=sys.stderr)
 
 
-def _usual_folder(env: str) -> Path:
-    return Path("runs", re.sub(r"[^\w-]+", "-", env))
+def _usual_folder(env: str | list[str]) -> Path:
+    names = env if isinstance(env, list) else [env]
+    return Path("runs", re.sub(r"[^\w-]+", "-", "-and-".join(names))[:_LONGEST_NAME])
 
 
 def _for_seeds(text: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
@@ -229,6 +243,7 @@ def evaluate(
     max_steps: Annotated[int, typer.Option(min=1, help="An episode is cut after this many steps.")] = 100_000,
     best: Best = False,
     sample: Annotated[bool, typer.Option("--sample", help="Draw the actions from the policy.")] = False,
+    opponent: Opponent = None,
     video: Annotated[Path | None, typer.Option(help="A folder for one video of each episode.")] = None,
     wrapper: Wrappers = None,
     num_workers: NumWorkers = None,
@@ -249,19 +264,37 @@ def evaluate(
             trust=trust,
             best=best,
             sample=sample,
+            opponent=opponent,
             video=video,
             wrapper=wrapper or (),
             env_kwargs=parse_pairs("--env-kwarg", env_kwarg),
         )
+    if as_json:
+        print(json.dumps(_for_json(result)))
+        return
+    print(_describe(result))
+    for name, own in result.get("tasks", {}).items():
+        print(f"{name}: {_describe(own)}")
+
+
+def _describe(result: dict[str, Any]) -> str:
     line = "mean return {mean_return:.5g} (deviation {std_return:.3g}) over {episodes} episodes"
-    line += "; by the env's own count {env_return:.5g}" * ("env_return" in result)
-    line += "; success rate {success_rate:.3g}" * ("success_rate" in result)
-    print(json.dumps({key: _for_json(x) for key, x in result.items()}) if as_json else line.format(**result))
+    if "wins" in result:
+        line = "won {wins}, drew {draws}, lost {losses}; " + line
+    if "env_return" in result:
+        line += "; by the env's own count {env_return:.5g}"
+    if "success_rate" in result:
+        line += "; success rate {success_rate:.3g}"
+    return line.format(**result)
 
 
 def _for_json(value: Any) -> Any:
     """JSON has no NaN and no infinity."""
-    return list(map(_for_json, value)) if isinstance(value, list) else value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _for_json(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_for_json(part) for part in value]
+    return value if math.isfinite(value) else None
 
 
 def export(

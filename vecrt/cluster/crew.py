@@ -15,8 +15,9 @@ from vecrt.cluster.placement import Needs
 from vecrt.learning.agents.agent import Behaviour
 from vecrt.learning.agents.normalization import Moments
 from vecrt.learning.agents.ppo import PPO
-from vecrt.learning.architecture import Losses, SpacesDefinition
+from vecrt.learning.architecture import Losses
 from vecrt.learning.runs.seeding import seed_generators
+from vecrt.learning.runs.tasks import Survey
 from vecrt.learning.runs.trainers import Collected, Job, LocalTrainer
 from vecrt.learning.runs.watching import pooled
 from vecrt.supervisor.backend import divide
@@ -32,15 +33,16 @@ Buffers = dict[int, np.ndarray]  # The weights that a forward pass changes, such
 class Member(Resident):
     """The actor. Weights reach it as references, which Ray resolves from the object store."""
 
-    def start(self, job: bytes, stream: tuple[int, ...], attributes: bytes) -> SpacesDefinition:
+    def start(self, job: bytes, stream: tuple[int, ...], attributes: bytes) -> Survey:
         factories, rest = pickling.loads(job)  # Here, so that a missing module is this call's error.
         seed_generators(rest.parameters.seed, rest.first_step, *stream)
         with users_variables():
-            self._trainer = LocalTrainer(dataclasses.replace(rest, factory=factories.load()[0]), stream)
+            tasks = dataclasses.replace(rest.tasks, factories=factories.load())
+            self._trainer = LocalTrainer(dataclasses.replace(rest, tasks=tasks), stream)
         for name, values in pickling.loads(attributes).items():
             self._trainer.resting_envs().set_attr(name, values)
         self._agent = self._trainer.agent
-        return self._trainer.spaces
+        return self._trainer.survey
 
     def ask_envs(self, method: str, pickled: bytes) -> bytes:
         arguments, keywords = pickling.loads(pickled)
@@ -123,10 +125,10 @@ class Crew:
         # What `set_attr` gave each env, for an actor that is replaced.
         self._attributes: dict[str, list[Any]] = {}
         try:
-            self._factories = Factories([job.factory])
+            self._factories = Factories(job.tasks.factories)
             self._factories.freeze(pickle_registry(), for_child=False)
             self._seats = [self._launch(index, 0) for index in range(self._actors.count)]
-            self.spaces: SpacesDefinition = self._first_spaces()
+            self.survey = self._first_survey()
         except BaseException:
             self.close()
             raise
@@ -141,7 +143,7 @@ class Crew:
         starting = actor.handle.start.remote(pickled, (index, actor.generation), pickling.dumps(own))
         return Seat(actor, restarts, starting)
 
-    def _first_spaces(self) -> SpacesDefinition:
+    def _first_survey(self) -> Survey:
         while not (found := self.gather({seat: seat.starting for seat in self._seats})):
             pass
         return next(iter(found.values()))

@@ -16,13 +16,13 @@ from vecrt.learning.agents.normalization import Moments
 from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import Architecture, Losses, Step
 from vecrt.learning.runs import training
+from vecrt.learning.runs.parts import Envs
 from vecrt.learning.runs.trainers import Job, LaggingTrainer, Trainer, Update
 from vecrt.supervisor.options import check_count
-from vecrt.worker.factories import Factory
 
 
 def train(
-    env: str | Factory,
+    env: Envs,
     out: str | os.PathLike[str],
     *,
     mode: Literal["rollouts", "gradients"] = "rollouts",

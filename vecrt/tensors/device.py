@@ -14,7 +14,7 @@ from vecrt.batching.rollouts import Rollout
 from vecrt.board.board import Board
 from vecrt.tensors.pinned import PinnedBoard
 
-_STAY_AS_THEY_ARE = ("observations", "episode_returns", "episode_lengths", "infos")
+_STAY_AS_THEY_ARE = ("observations", "episode_returns", "episode_lengths", "episode_rows", "infos")
 
 
 class Device:

@@ -31,6 +31,7 @@ class Experience(NamedTuple):
     moments: dict[str, Moments]
     episode_returns: np.ndarray
     episode_lengths: np.ndarray
+    episode_rows: np.ndarray
 
 
 class Behaviour(NamedTuple):
@@ -185,8 +186,14 @@ class Agent(Policy):
         checks.check_moments(self._layout, moments)
         collector.carried = collector.carried or {}
         samples = self.prepare(rollout, Notes(moments, collector.carried))
+        assert rollout.episode_rows is not None
         return Experience(
-            samples, int(rollout.valid.sum()), moments, rollout.episode_returns, rollout.episode_lengths
+            samples=samples,
+            transitions=int(rollout.valid.sum()),
+            moments=moments,
+            episode_returns=rollout.episode_returns,
+            episode_lengths=rollout.episode_lengths,
+            episode_rows=rollout.episode_rows,
         )
 
     @abstractmethod

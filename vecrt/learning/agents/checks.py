@@ -54,7 +54,7 @@ def check_rewards(rewards: np.ndarray) -> None:
     if rewards.ndim > 2:
         raise ValueError(
             f"the learners need one number as each reward, got the shape {rewards.shape[2:]}: add a wrapper "
-            'that weighs its parts, or for agents use agents="rows"'
+            'that weighs its parts, or for agents use agents="rows", with pad=True if their spaces differ'
         )
     if len(bad := np.argwhere(~(np.abs(rewards) <= _LARGEST))):
         raise FloatingPointError(

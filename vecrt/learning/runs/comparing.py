@@ -71,9 +71,9 @@ def _runs_in(path: Path) -> list[Path]:
 
 def _described(settings: Settings, path: Path) -> dict[str, Any]:
     fields = dataclasses.asdict(settings)
-    fields |= fields.pop("hyperparameters")
+    fields |= fields.pop("hyperparameters") | {"env": settings.env_title}
     if None in (
-        fields["env"],
+        *settings.env_names,
         fields["architecture"],
         fields["algo"],
         *fields["wrappers"],
@@ -89,7 +89,7 @@ def _labels(groups: list[dict[str, Any]]) -> list[str]:
     for own in groups:
         alike = [each for each in groups if (each["env"], each["algo"]) == (own["env"], own["algo"])]
         differences = [f"{name}={x}" for name, x in own.items() if any(each.get(name) != x for each in alike)]
-        labels.append(" ".join([own["env"] or "custom env", own["algo"] or "custom algorithm", *differences]))
+        labels.append(" ".join([own["env"], own["algo"] or "custom algorithm", *differences]))
     return labels
 
 

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from vecrt.learning.runs import names
+from vecrt.learning.runs.parts import listed
 from vecrt.learning.runs.settings import ALGORITHMS, hyperparameter_names
 
 _TABLES = ("env_kwargs", "eval_env_kwargs", "hyperparameters", "vector_kwargs")
 _VECTOR_KEYS = {"num_workers": int, "max_restarts": int, "step_timeout": float}
 _KINDS: dict[str, type] = {
-    **dict.fromkeys(["env", "out", "algo", "mask_key", "architecture", "init_from"], str),
+    **dict.fromkeys(["env", "out", "algo", "mask_key", "architecture", "init_from", "opponent"], str),
     **dict.fromkeys(
         ["steps", "seed", "num_envs", "eval_every", "eval_episodes", "stop_after", "max_lag"], int
     ),
-    **dict.fromkeys(["resume", "exact_resume", "eval_in_place", "save_replay"], bool),
+    **dict.fromkeys(["resume", "exact_resume", "eval_in_place", "save_replay", "pad"], bool),
     **dict.fromkeys(["wrappers", "eval_wrappers", "log_info"], list),
     **dict.fromkeys(_TABLES, dict),
     **_VECTOR_KEYS,
@@ -51,7 +52,8 @@ def configured(config: str | os.PathLike[str] | None, arguments: dict[str, Any])
 
 def _check_harmless(found: dict[str, Any], given: dict[str, Any], source: str) -> None:
     if "env" in found and "env" not in given:
-        names.check_makes_envs(found["env"], source)
+        for name in listed(found["env"]):
+            names.check_makes_envs(name, source)
     if "worker_env" in found.get("vector_kwargs", {}):
         raise ValueError(f"{source} sets `worker_env`, which can make workers load any code: pass --trust")
 
@@ -82,7 +84,7 @@ def _checked(document: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"unknown key {key!r}; {_advice(name)}")
         if name in values:
             raise ValueError(f"`{name}` is set twice")
-        kind: Any = _KINDS[name]
+        kind: Any = list if name == "env" and isinstance(value, list) else _KINDS[name]
         if (
             kind in (int, float)
             and type(value) in (int, float)

@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from vecrt.learning.agents.agent import Agent
-from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
-from vecrt.learning.runs import names, scoring, seeding, watching
+from vecrt.learning.architecture import ArchitectureFactory
+from vecrt.learning.runs import names, seeding, watching
 from vecrt.learning.runs.folder import BEST, is_finite
 from vecrt.learning.runs.loading import Stored
-from vecrt.learning.runs.parts import Parts
+from vecrt.learning.runs.parts import Envs, Parts, listed
 from vecrt.learning.runs.run import Loop, Run, saving_if_possible
+from vecrt.learning.runs.tasks import Tasks, spaces_of
+from vecrt.learning.runs.trials import MAX_STEPS, Trial, load_opponent, rank_of
 from vecrt.supervisor.options import check_count
 from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper, factory_for
-from vecrt.worker.factories import Factory
 
 # Not by the machine's cores, since the size of a batch can change a network's outputs in the last digit.
 _MOST_ENVS = 16
-_MAX_STEPS = 100_000
 # Away from the seeds of training and from those that `evaluate` starts with, so that it is a fair test.
 _SEED_IN_TRAINING = 2**30 + 2**29
 
@@ -34,15 +34,16 @@ def evaluate(
     episodes: int = 100,
     *,
     seed: int = 0,
-    max_steps: int = _MAX_STEPS,
+    max_steps: int = MAX_STEPS,
     num_envs: int | None = None,
     num_workers: int | None = None,
     trust: bool = False,
     best: bool = False,
     sample: bool = False,
+    opponent: str | os.PathLike[str] | None = None,
     video: str | os.PathLike[str] | None = None,
     wrapper: Sequence[Wrapper | str] | Wrapper | str = (),
-    env: str | Factory | None = None,
+    env: Envs | None = None,
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Wrapper | str] | None = None,
     architecture: ArchitectureFactory | str | None = None,
@@ -52,7 +53,9 @@ def evaluate(
 
     Returns "mean_return", "std_return", "mean_length", "episodes", and the lists "returns" and "lengths".
     Envs that report them add "env_return", "env_length" and "success_rate". With several agents, an
-    episode's return is the mean of those that played.
+    episode's return is the mean of those that played. Against an opponent it is the agent's own, and there
+    are "wins", "draws" and "losses", and "win_rate", "draw_rate" and "loss_rate". A run of several envs plays
+    `episodes` of each, and has each one's result in "tasks".
 
     Args:
         max_steps: An episode is cut after these.
@@ -60,6 +63,8 @@ def evaluate(
         trust: Let the run name any function as its env.
         best: Take the best checkpoint of `eval_every`, and not the last.
         sample: Draw the actions from the policy.
+        opponent: Who plays the other seats: "random", "self", or a run or its best.safetensors. By default
+            the run's own, or else "random" in a turn-based game. Each seat is played equally often.
         video: A folder for one video of each episode.
         wrapper: One or several to add, outside the run's own.
 
@@ -68,7 +73,7 @@ def evaluate(
     for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
         check_count(name, value, least, optional=False)
     check_count("num_envs", num_envs, 1)
-    if video is not None and not callable(env):
+    if video is not None and not any(map(callable, listed(env))):
         env_kwargs = {"render_mode": "rgb_array", **(env_kwargs or {})}
     parts = Parts(
         env=env,
@@ -79,44 +84,34 @@ def evaluate(
         trust=trust,
     )
     stored = Stored(run, best, parts)
-    added = [wrapper] if isinstance(wrapper, str) or callable(wrapper) else wrapper
-    factory = factory_for(stored.factory(), [x if callable(x) else names.load_wrapper(x) for x in added], {})
-    count = min(episodes, num_envs or min(stored.settings.num_envs, _MOST_ENVS))
+    added = [each if callable(each) else names.load_wrapper(each) for each in listed(wrapper)]
+    tasks = stored.tasks().changed(lambda factory: factory_for(factory, added, {}))
+    count = min(episodes * len(tasks), num_envs or min(stored.settings.num_envs, _MOST_ENVS))
     stored.classes()  # They import torch, whose generator is then seeded too.
-    with (
-        seeding.seeded(seed),
-        AsyncVectorEnv([factory] * count, graphs="packed", num_workers=num_workers) as envs,
-    ):
-        agent = stored.agent(SpacesDefinition(envs.single_observation_space, envs.single_action_space))
+    with seeding.seeded(seed), tasks.build(max(count, len(tasks)), num_workers=num_workers) as envs:
+        agent = stored.agent(spaces_of(envs))
         agent.reseed(seed)
         agent.progress = 1.0  # DQN samples with its final epsilon.
-        return _score(agent, envs, range(seed, seed + episodes), max_steps, sample, video)
-
-
-def _score(
-    agent: Agent,
-    envs: AsyncVectorEnv,
-    seeds: range,
-    max_steps: int = _MAX_STEPS,
-    sample: bool = False,
-    video: str | os.PathLike[str] | None = None,
-) -> dict[str, Any]:
-    policy = agent if sample else agent.greedy
-    scenarios = [(seed, None) for seed in seeds]
-    mask_key = agent.parameters.mask_key
-    return scoring.summarize(
-        run_episodes(envs, policy, scenarios, max_steps=max_steps, mask_key=mask_key, video=video)
-    )
+        trial = Trial(
+            agent=agent,
+            opponent=load_opponent(opponent or stored.settings.opponent, stored.settings, envs),
+            tasks=tasks,
+            seeds=range(seed, seed + episodes),
+            max_steps=max_steps,
+            sample=sample,
+            video=video,
+        )
+        return trial.run(envs)
 
 
 class Evaluator:
     """The callback behind `eval_every`.
 
-    The best agent has the highest return, by the env's count if it has one.
+    The best agent has the highest return, by the env's count if it has one, or the most wins less losses.
     """
 
-    def __init__(self, loop: Loop, factory: Factory, vector_kwargs: dict[str, Any]) -> None:
-        self._loop, self._factory, self._vector_kwargs = loop, factory, vector_kwargs
+    def __init__(self, loop: Loop, tasks: Tasks, vector_kwargs: dict[str, Any]) -> None:
+        self._loop, self._tasks, self._vector_kwargs = loop, tasks, vector_kwargs
         self._steps = loop.metrics.steps
         self._check_envs()
 
@@ -135,17 +130,22 @@ class Evaluator:
                 raise ValueError(
                     "`eval_in_place` takes the run's own envs, so it has no env settings of its own"
                 )
-            run_episodes(self._loop.trainer.resting_envs(), self._loop.agent, [])
+            self._get_ready(self._loop.trainer.resting_envs())
             return
         try:
             with self._envs(1) as envs:
-                run_episodes(envs, self._loop.agent, [])
+                self._get_ready(envs)
                 found, wanted = envs.single_observation_space.shape, self._loop.agent.spaces.observation.shape
         except Exception as error:
             error.add_note("This is an env for `eval_every`. If no other can exist, pass `eval_in_place`.")
             raise
         if found != wanted:
             raise ValueError(f"the env for evaluations has observations of the shape {found}, not {wanted}")
+
+    def _get_ready(self, envs: AsyncVectorEnv) -> None:
+        run_episodes(envs, self._loop.agent, [])
+        with seeding.seeded(_SEED_IN_TRAINING):  # Building a network draws numbers.
+            self._opponent = load_opponent(self._loop.settings.opponent, self._loop.settings, envs)
 
     @contextlib.contextmanager
     def _envs(self, count: int) -> Iterator[AsyncVectorEnv]:
@@ -155,10 +155,10 @@ class Evaluator:
                 yield envs
             return
         loop.trainer.resting_envs()  # No other thread may work while workers are forked.
-        factory = watching.watched(self._factory, loop.learned, evaluates=True)
+        tasks = watching.watched(self._tasks, loop.learned, evaluates=True)
         with (
             seeding.seeded(_SEED_IN_TRAINING),
-            AsyncVectorEnv([factory] * count, graphs="packed", **self._vector_kwargs) as envs,
+            tasks.build(max(count, len(tasks)), **self._vector_kwargs) as envs,
         ):
             yield envs
 
@@ -168,14 +168,17 @@ class Evaluator:
         assert settings.eval_every
         if run.steps // settings.eval_every == before // settings.eval_every and run.steps < settings.steps:
             return
-        with self._envs(min(settings.eval_episodes, settings.num_envs, _MOST_ENVS)) as envs:
-            result = _score(
-                run.agent, envs, range(_SEED_IN_TRAINING, _SEED_IN_TRAINING + settings.eval_episodes)
-            )
+        seeds = range(_SEED_IN_TRAINING, _SEED_IN_TRAINING + settings.eval_episodes)
+        trial = Trial(agent=run.agent, opponent=self._opponent, tasks=self._tasks, seeds=seeds)
+        with self._envs(min(len(seeds) * len(self._tasks), settings.num_envs, _MOST_ENVS)) as envs:
+            result = trial.run(envs)
+        for task, own in result.get("tasks", {}).items():
+            for name in own.keys() & {"mean_return", "env_return", "win_rate"}:
+                run.log(f"eval/{name}/{task}", own[name])
         for name, value in result.items():
             if isinstance(value, float):
                 run.log(f"eval/{name}", value)
-        state, score = loop.policy_state(), result.get("env_return", result["mean_return"])
+        state, score = loop.policy_state(), rank_of(result)
         if score > self._best and is_finite(state):
             best = {"score": np.asarray(score), "steps": np.asarray(run.steps)}
             with saving_if_possible(loop.folder):

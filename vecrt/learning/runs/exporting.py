@@ -12,15 +12,14 @@ import numpy as np
 
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.agents.normalization import Scale
-from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
+from vecrt.learning.architecture import ArchitectureFactory
 from vecrt.learning.runs import watching
 from vecrt.learning.runs.folder import replacing
 from vecrt.learning.runs.loading import Stored
-from vecrt.learning.runs.parts import Parts
+from vecrt.learning.runs.parts import Envs, Parts
+from vecrt.learning.runs.tasks import spaces_of
 from vecrt.system.extras import needed
-from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper
-from vecrt.worker.factories import Factory
 
 logger = logging.getLogger("vecrt")
 
@@ -39,7 +38,7 @@ def export(
     file: str | os.PathLike[str],
     *,
     best: bool = False,
-    env: str | Factory | None = None,
+    env: Envs | None = None,
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Wrapper | str] | None = None,
     architecture: ArchitectureFactory | str | None = None,
@@ -68,8 +67,9 @@ def export(
     )
     stored = Stored(run, best, parts)
     moments = {name: each for name, each in stored.learned.items() if name.startswith("obs_rms")}
-    with AsyncVectorEnv([stored.factory()], num_workers=0) as envs:
-        spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
+    tasks = stored.tasks()
+    with tasks.build(len(tasks), num_workers=0) as envs:
+        spaces = spaces_of(envs)
         scale = envs.apply(_last_normalization)[0] if len(moments) == 1 else None
     metadata = {}
     if moments and scale is None:

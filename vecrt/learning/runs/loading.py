@@ -10,6 +10,7 @@ from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
 from vecrt.learning.runs import watching
 from vecrt.learning.runs.folder import BEST, CHECKPOINT, RunFolder
 from vecrt.learning.runs.parts import Parts
+from vecrt.learning.runs.tasks import Tasks
 from vecrt.vector.registry import Wrapper
 from vecrt.worker.factories import Factory
 
@@ -24,9 +25,9 @@ class Stored:
         self._parts = parts
         self.learned = watching.from_state(self._state)
 
-    def factory(self) -> Factory:
-        """Of the envs for an evaluation."""
-        return watching.watched(self._parts.eval_factory(self.settings), self.learned, evaluates=True)
+    def tasks(self) -> Tasks:
+        """The envs for an evaluation."""
+        return watching.watched(self._parts.eval_tasks(self.settings), self.learned, evaluates=True)
 
     def classes(self) -> tuple[type[Agent], ArchitectureFactory]:
         return self._parts.algorithm(self.settings), self._parts.network(self.settings)
@@ -64,4 +65,10 @@ def load_env(
 ) -> Any:
     """Return one env as `evaluate` builds it, with the moments that the run's wrappers learned."""
     parts = Parts(env=env, eval_env_kwargs=env_kwargs, eval_wrappers=wrappers, trust=trust)
-    return Stored(run, best, parts).factory()()
+    tasks = Stored(run, best, parts).tasks()
+    if tasks.has_labels:
+        raise ValueError(
+            "this run's agent sees padded or labelled observations, which only a vector env gives: build a "
+            f"vecrt.AsyncVectorEnv of all its envs, with pad={tasks.pad} and labels={list(range(len(tasks)))}"
+        )
+    return tasks.factories[0]()

@@ -35,7 +35,7 @@ class Metrics:
     """Counts steps and episodes. A figure of episodes is the mean over the last 100."""
 
     def __init__(self, folder: RunFolder, settings: Settings, state: State) -> None:
-        self._folder, self._title = folder, f"{settings.env or 'custom env'}, {_algorithm(settings)}"
+        self._folder, self._title = folder, f"{settings.env_title}, {_algorithm(settings)}"
         self._interval = settings.steps / _MOST_ROWS
         saved = state.get("metrics", {})
         self._rows = [dict(zip(saved, row)) for row in zip(*[column.tolist() for column in saved.values()])]
@@ -50,7 +50,8 @@ class Metrics:
         self._has_success = SUCCESS in self._last
         self._losses: dict[str, float] = {}
         self._logged: dict[str, float] = {}  # Since the last row.
-        shown = {name: getattr(settings, name) for name in ("env", "algo", "steps", "seed", "num_envs")}
+        shown = {name: getattr(settings, name) for name in ("algo", "steps", "seed", "num_envs")}
+        shown["env"] = settings.env_title
         self._events = EventLog(
             folder.path.absolute() / "tensorboard", shown | settings.hyperparameters, self.steps
         )

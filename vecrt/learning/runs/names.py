@@ -31,6 +31,10 @@ def _refuse_script(name: str) -> None:
         raise ValueError(f"{name!r} is in a package's script, which an import would run")
 
 
+def is_game(kind: type) -> bool:
+    return any(base.__module__.startswith("pettingzoo.") for base in kind.__mro__)
+
+
 def check_makes_envs(name: str, source: str) -> None:
     """Raise if `name`, which only the file `source` gives, is a function that might do anything else."""
     _refuse_script(name)
@@ -38,10 +42,10 @@ def check_makes_envs(name: str, source: str) -> None:
     if isinstance(found, str):
         return
     if isinstance(found, type):
-        is_game = any(base.__module__.startswith("pettingzoo.") for base in found.__mro__)
-        is_known = is_game or issubclass(found, gymnasium.Env)
-    else:  # PettingZoo's games have `parallel_env`, which one of its own functions makes.
-        is_known = name.endswith(":parallel_env")
+        is_known = is_game(found) or issubclass(found, gymnasium.Env)
+    else:  # PettingZoo's games have `env` and `parallel_env`, which are functions.
+        is_in_pettingzoo = name.startswith("pettingzoo.") and name.endswith((":env", ":raw_env"))
+        is_known = is_in_pettingzoo or name.endswith(":parallel_env")
     if not is_known:
         raise ValueError(
             f"{source} names {name!r} as its env, and that is not known to make one. If you trust the file, "

@@ -12,16 +12,24 @@ from vecrt.learning.agents.agent import Agent
 from vecrt.learning.architecture import Architecture, ArchitectureFactory
 from vecrt.learning.runs import names
 from vecrt.learning.runs.settings import ALGORITHMS, Settings
+from vecrt.learning.runs.tasks import Tasks, distinct_names
 from vecrt.system.extras import needed
 from vecrt.vector.registry import Wrapper, factory_for
 from vecrt.worker.factories import Factory
+
+Envs = str | Factory | Sequence[str | Factory]
+
+
+def listed(value: Any) -> list[Any]:
+    """For an argument that is one thing or a list of them."""
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
     """What a caller passed. Each that is not None replaces the run's own."""
 
-    env: str | Factory | None = None
+    env: Envs | None = None
     env_kwargs: dict[str, Any] | None = None
     wrappers: Sequence[Wrapper | str] | None = None
     eval_env_kwargs: dict[str, Any] | None = None
@@ -34,9 +42,8 @@ class Parts:
         """The fields of `Settings` that these parts set."""
         fields: dict[str, Any] = {}
         if self.env is not None:
-            fields["env"] = (
-                self.env if isinstance(self.env, str) else names.class_name(self.env, gymnasium.Env)
-            )
+            found = [_env_name(env) for env in listed(self.env)]
+            fields["env"] = found[0] if len(found) == 1 else found
         for name, kwargs in (("env_kwargs", self.env_kwargs), ("eval_env_kwargs", self.eval_env_kwargs)):
             if kwargs:
                 fields[name] = {key: names.literal(value) for key, value in kwargs.items()}
@@ -49,7 +56,7 @@ class Parts:
             fields["algo"] = _algorithm_name(self.algo)
         return fields
 
-    def factory(self, settings: Settings) -> Factory:
+    def tasks(self, settings: Settings) -> Tasks:
         kwargs = dict(self.env_kwargs or {})
         for key, text in settings.env_kwargs.items():
             if key not in kwargs:
@@ -58,11 +65,21 @@ class Parts:
         wrappers = [
             each if callable(each) else names.load_wrapper(_needed(each, "wrappers")) for each in given
         ]
-        if self.env is None and not self.trust:
-            names.check_makes_envs(_needed(settings.env, "env"), "the run's run.json")
-        return factory_for(self.env or _needed(settings.env, "env"), wrappers, kwargs)
+        factories = [factory_for(env, wrappers, kwargs) for env in self._envs(settings)]
+        return Tasks(factories, distinct_names(settings.env_names), settings.pad)
 
-    def eval_factory(self, settings: Settings) -> Factory:
+    def _envs(self, settings: Settings) -> Sequence[str | Factory]:
+        if self.env is not None:
+            envs = listed(self.env)
+            if len(envs) != len(settings.env_names):
+                raise ValueError(f"the run has {len(settings.env_names)} envs, and `env` has {len(envs)}")
+            return envs
+        stored = [_needed(name, "env") for name in settings.env_names]
+        for name in [] if self.trust else stored:
+            names.check_makes_envs(name, "the run's run.json")
+        return stored
+
+    def eval_tasks(self, settings: Settings) -> Tasks:
         """The settings for evaluation go over those for training."""
         kwargs = {key: x for key, x in (self.env_kwargs or {}).items() if key not in settings.eval_env_kwargs}
         wrappers = self.wrappers if settings.eval_wrappers is None else None
@@ -76,7 +93,7 @@ class Parts:
             env_kwargs=settings.env_kwargs | settings.eval_env_kwargs,
             wrappers=settings.wrappers if settings.eval_wrappers is None else settings.eval_wrappers,
         )
-        return parts.factory(stored)
+        return parts.tasks(stored)
 
     def network(self, settings: Settings) -> ArchitectureFactory:
         given = self.architecture or _needed(settings.architecture, "architecture")
@@ -90,6 +107,14 @@ class Parts:
         if not isinstance(given, str):
             return given
         return ALGORITHMS.get(given) or names.load_class(given, Agent)
+
+
+def _env_name(env: Any) -> str | None:
+    return env if isinstance(env, str) else names.class_name(env, gymnasium.Env) or _game_name(env)
+
+
+def _game_name(env: Any) -> str | None:
+    return names.class_name(env, object) if isinstance(env, type) and names.is_game(env) else None
 
 
 def _architecture_name(architecture: ArchitectureFactory | str) -> str | None:

@@ -171,7 +171,7 @@ class Loop:
         try:
             update = self.trainer.update()
         except FloatingPointError as error:
-            error.args = (f"{self.settings.env or 'training'}: {error}",)
+            error.args = (f"{self.settings.env_title if self.settings.env else 'training'}: {error}",)
             raise
         self.metrics.add(update)
         self.learned = (

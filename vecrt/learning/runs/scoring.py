@@ -41,8 +41,10 @@ class Scorer:
         self.paths = [*_METRICS.items(), *[(key, f"info/{key}") for key in keys]]
         self._reports: Reports = {}
 
-    def add(self, last: dict[str, float]) -> None:
-        """Count an episode, by its last value for each metric."""
+    def add(self, last: dict[str, float], task: str | None = None) -> None:
+        """Count an episode, by its last value for each metric. With `task`, that gets its return too."""
+        if task is not None and "env_return" in last:
+            last = last | {f"env_return/{task}": last["env_return"]}
         for name, value in ({SUCCESS: math.nan} | last).items():
             if name == SUCCESS or not math.isnan(value):
                 self._reports.setdefault(name, []).append(value)
@@ -66,15 +68,15 @@ def mean_of(name: str, values: Collection[float]) -> float:
     return sum(counted) / len(values) if values else math.nan
 
 
-def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
-    """The result of an evaluation. Agents that never played count nowhere."""
+def summarize(episodes: Sequence[Episode], seats: Sequence[int] | None = None) -> dict[str, Any]:
+    """The result of an evaluation. It counts the agents that played, or else each episode's seat."""
     scorer, returns = Scorer(), []
-    for episode in episodes:
+    for number, episode in enumerate(episodes):
         if not isinstance(episode.last, list):
             returns.append(episode.total_reward)
             scorer.add_infos(episode.last)
             continue
-        players = np.flatnonzero(episode.played)
+        players = np.flatnonzero(episode.played).tolist() if seats is None else [seats[number]]
         returns.append(float(np.mean(episode.total_reward[players])) if len(players) else 0.0)
         for agent in players:
             scorer.add_infos(episode.last[agent])
@@ -97,8 +99,11 @@ class InfoLog(VectorWrapper):
         latest: By metric, each row's last value in its present episode. NaN stands for none yet.
     """
 
-    def __init__(self, envs: VectorEnv[Any, Any, Any], keys: Sequence[str]) -> None:
+    def __init__(
+        self, envs: VectorEnv[Any, Any, Any], keys: Sequence[str], task_of_row: Sequence[str] | None
+    ) -> None:
         super().__init__(envs)
+        self._task_of_row = task_of_row
         self.scorer = Scorer(keys)
         self.latest: dict[str, np.ndarray] = {}
         self.is_cancelled = False  # Another thread may set it.
@@ -125,7 +130,8 @@ class InfoLog(VectorWrapper):
         found = latest_events(self.env) if rows else None
         for row in rows:
             if found is None or not found[row] & events.LOST:
-                self.scorer.add({name: float(values[row]) for name, values in self.latest.items()})
+                last = {name: float(values[row]) for name, values in self.latest.items()}
+                self.scorer.add(last, self._task_of_row[row] if self._task_of_row else None)
             for values in self.latest.values():
                 values[row] = np.nan
 

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import difflib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,6 +19,16 @@ from vecrt.supervisor.options import check_count
 _T = TypeVar("_T")
 
 ALGORITHMS: dict[str | None, type[Agent]] = {"ppo": PPO, "dqn": DQN, "sac": SAC}
+# PPO's other defaults for self-play. Without entropy it soon plays one line, and knows no answer to others.
+_FOR_GAMES = {
+    "entropy_coefficient": 0.15,
+    "learning_rate": 0.003,
+    "hidden_sizes": (128, 128),
+    "activation": "relu",
+    "rollout_steps": 512,
+    "batch_size": 512,
+    "epochs": 4,
+}
 
 
 def hyperparameter_names(algorithm: type[Agent]) -> list[str]:
@@ -29,7 +40,8 @@ def hyperparameter_names(algorithm: type[Agent]) -> list[str]:
 class Settings:
     """None stands for something that has no name or literal, and must be passed again from Python."""
 
-    env: str | None
+    env: str | list[str | None] | None
+    pad: bool = False
     env_kwargs: dict[str, str | None] = field(default_factory=dict)
     wrappers: list[str | None] = field(default_factory=list)
     architecture: str | None = "vecrt.learning:TorchArchitecture"
@@ -44,6 +56,7 @@ class Settings:
     eval_env_kwargs: dict[str, str | None] = field(default_factory=dict)
     eval_wrappers: list[str | None] | None = None
     eval_in_place: bool = False
+    opponent: str | None = None
     log_info: list[str] = field(default_factory=list)
     init_from: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
@@ -52,6 +65,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.algo is not None and self.algo not in ALGORITHMS and ":" not in self.algo:
             raise ValueError(f"`algo` must be 'ppo', 'dqn', 'sac' or module:Class, got {self.algo!r:.60}")
+        if not self.env_names:
+            raise ValueError("`env` is an empty list")
         for name, least in (("steps", 1), ("seed", 0), ("num_envs", 1), ("eval_episodes", 1)):
             check_count(name, getattr(self, name), least, optional=False)
         check_count("eval_every", self.eval_every, 1)
@@ -62,6 +77,14 @@ class Settings:
                 raise ValueError(
                     f"env_kwargs[{key!r}] must be the text of a Python literal, such as {repr(text)!r:.60}"
                 ) from None
+
+    @property
+    def env_names(self) -> list[str | None]:
+        return self.env if isinstance(self.env, list) else [self.env]
+
+    @property
+    def env_title(self) -> str:
+        return " + ".join(name or "custom env" for name in self.env_names)
 
     def parameters(self, agent: type[Agent]) -> AgentParameters:
         kinds: tuple[Any, ...] = agent.parameters_class, NetworkParameters
@@ -93,9 +116,18 @@ class Settings:
 
     def spelled_out(self, agent: type[Agent]) -> "Settings":
         """With every hyperparameter listed, so that a run does not change when a default does."""
-        parameters = self.parameters(agent)
+        return self.with_parameters(self.parameters(agent))
+
+    def parameters_for_games(self, given: Collection[str]) -> AgentParameters | None:
+        """Those of a new run if its env is a turn-based game. The hyperparameters that were `given` stay."""
+        if self.algo != "ppo" or self.init_from:
+            return None
+        defaults = {name: value for name, value in _FOR_GAMES.items() if name not in given}
+        return dataclasses.replace(self, hyperparameters=self.hyperparameters | defaults).parameters(PPO)
+
+    def with_parameters(self, parameters: AgentParameters) -> "Settings":
         values = vars(parameters.algorithm) | vars(parameters.network_wrappers["main"])
-        return dataclasses.replace(self, hyperparameters=values)
+        return dataclasses.replace(self, hyperparameters=values, mask_key=parameters.mask_key)
 
 
 def validated(kind: type[_T], values: Any) -> _T:

@@ -19,7 +19,7 @@ from vecrt.learning.runs.settings import Settings, validated
 logger = logging.getLogger("vecrt")
 
 _MAY_CHANGE = (
-    *("steps", "device", "log_info", "init_from"),
+    *("steps", "device", "log_info", "init_from", "opponent"),
     *("eval_every", "eval_episodes", "eval_env_kwargs", "eval_wrappers", "eval_in_place"),
 )
 # With other values of these, the same weights would be another policy.
@@ -123,11 +123,12 @@ def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str
 
 
 def retire_best(folder: RunFolder, settings: Settings, steps: int) -> None:
-    """Scores on another env cannot be compared, so a resume that changes it begins a new contest."""
+    """Scores on another env or opponent cannot be compared, so a resume with one begins a new contest."""
     stored, path = folder.read_settings(), folder.path / BEST
-    has_changed = (
-        stored.eval_env_kwargs != settings.eval_env_kwargs or stored.eval_wrappers != settings.eval_wrappers
+    has_changed = any(
+        getattr(stored, name) != getattr(settings, name)
+        for name in ("eval_env_kwargs", "eval_wrappers", "opponent")
     )
     if has_changed and path.exists():
         kept = path.replace(path.with_stem(f"best-until-{steps}"))
-        logger.warning("the env for evaluations has changed, so the best agent so far is now in %s", kept)
+        logger.warning("the env or opponent for evaluations is new, so the best agent so far is in %s", kept)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,12 @@ import numpy as np
 from vecrt.learning.agents.agent import Agent, Behaviour, Experience
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.agents.ppo import PPO
-from vecrt.learning.architecture import ArchitectureFactory, SpacesDefinition
+from vecrt.learning.architecture import ArchitectureFactory
 from vecrt.learning.parameters import AgentParameters
 from vecrt.learning.runs import migrations, watching
 from vecrt.learning.runs.scoring import InfoLog, Reports
+from vecrt.learning.runs.tasks import Survey, Tasks, survey
 from vecrt.vector.lockstep import AsyncVectorEnv
-from vecrt.worker.factories import Factory
 
 _LAST_STEP_SECONDS = 10.0
 _REBUILDING = ("max_restarts", "recycle_steps", "recycle_bytes")
@@ -40,7 +41,7 @@ class Update(NamedTuple):
 class Job:
     """All that it takes to build a run's envs and agent. `first_step` keeps a resumed run's seeds new."""
 
-    factory: Factory
+    tasks: Tasks
     architecture: ArchitectureFactory
     parameters: AgentParameters
     num_envs: int
@@ -49,9 +50,12 @@ class Job:
     first_step: int = 0
     log_info: Sequence[str] = ()
     max_lag: int | None = None
+    parameters_for_games: AgentParameters | None = None  # In place of `parameters`, if agents take turns.
 
-    def make_agent(self, spaces: SpacesDefinition, copy: str = "online") -> Agent:
-        return self.algorithm(self.architecture, self.parameters, spaces, copy)
+    def make_agent(self, found: Survey, copy: str = "online") -> Agent:
+        chosen = self.parameters_for_games if found.takes_turns else None
+        parameters = dataclasses.replace(chosen or self.parameters, mask_key=found.mask_key)
+        return self.algorithm(self.architecture, parameters, found.spaces, copy)
 
 
 class Trainer(Protocol):
@@ -77,26 +81,31 @@ class LocalTrainer:
     """An agent beside its vector env. `stream` tells the random numbers of several apart."""
 
     def __init__(self, job: Job, stream: Sequence[int] = ()) -> None:
-        self._envs = envs = AsyncVectorEnv([job.factory] * job.num_envs, graphs="packed", **job.vector_kwargs)
+        self._envs = envs = job.tasks.build(job.num_envs, **job.vector_kwargs)
+        self._task_of_row = job.tasks.names_by_row(envs)
         self._job = job
         try:
-            self.spaces = SpacesDefinition(envs.single_observation_space, envs.single_action_space)
-            self.agent = job.make_agent(self.spaces)
+            self.survey = survey(envs, job.parameters.mask_key, job.tasks.pad)
+            self.agent = job.make_agent(self.survey)
             self._begin_episodes(self.agent.reseed(job.first_step, *stream))
         except BaseException:
             envs.close()
             raise
 
     def _begin_episodes(self, seed: int) -> None:
-        self._log = InfoLog(self._envs, self._job.log_info)
-        self._collector = Collector(self._log, seed, self._job.parameters.mask_key)
+        self._log = InfoLog(self._envs, self._job.log_info, self._task_of_row)
+        self._collector = Collector(self._log, seed, self.survey.mask_key)
 
     def collect(self) -> Collected:
         experience = self.agent.collect(self._collector)
         learned = self._envs.get_attr("learned_moments") if watching.is_watched(self._envs) else ()
         if any(learned) and any(map(self._job.vector_kwargs.get, _REBUILDING)):
             self._envs.set_attr("learned_moments", learned)  # An env that is rebuilt then gets them again.
-        return Collected(experience, self._log.scorer.take(), list(learned))
+        reports = self._log.scorer.take()
+        if self._task_of_row:
+            for row, total in zip(experience.episode_rows.tolist(), experience.episode_returns.tolist()):
+                reports.setdefault(f"mean_return/{self._task_of_row[row]}", []).append(total)
+        return Collected(experience, reports, list(learned))
 
     def collect_as_copy(self, behaviour: Behaviour) -> Collected:
         """Nothing that the copy learns meanwhile would reach the original."""
@@ -148,7 +157,7 @@ class LocalTrainer:
 class Collectors(Protocol):
     """Copies of the agent with their envs, which collect apart from the learner, in the order asked."""
 
-    spaces: SpacesDefinition
+    survey: Survey
 
     def begin(self, behaviour: Behaviour) -> Any:
         """Ask each for a rollout, and return what stands for this round."""
@@ -171,7 +180,7 @@ class LaggingTrainer:
         self._collectors, self._max_lag = collectors, max_lag
         self._rounds: deque[Any] = deque()
         try:
-            self.agent = job.make_agent(collectors.spaces, "global")
+            self.agent = job.make_agent(collectors.survey, "global")
             self.agent.reseed(job.first_step)
         except BaseException:
             collectors.close()
@@ -210,7 +219,7 @@ class _Thread:
         self._trainer = LocalTrainer(job, stream=[0])
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "vecrt-collect")
         self._last: list[concurrent.futures.Future[Collected]] = []
-        self.spaces = self._trainer.spaces
+        self.survey = self._trainer.survey
         self.resting_envs, self.lend_envs = self._trainer.resting_envs, self._trainer.lend_envs
 
     def begin(self, behaviour: Behaviour) -> concurrent.futures.Future[Collected]:

@@ -17,19 +17,18 @@ from vecrt.learning.runs.config import configured
 from vecrt.learning.runs.evaluation import Evaluator
 from vecrt.learning.runs.folder import RunFolder
 from vecrt.learning.runs.metrics import Metrics, steps_done
-from vecrt.learning.runs.parts import Parts
+from vecrt.learning.runs.parts import Envs, Parts
 from vecrt.learning.runs.run import Callback, Loop
 from vecrt.learning.runs.trainers import Job, LocalTrainer, Trainer, on_one_machine
 from vecrt.learning.runs.versions import with_versions
 from vecrt.supervisor.options import check_count
 from vecrt.vector.registry import Wrapper
-from vecrt.worker.factories import Factory
 
 logger = logging.getLogger("vecrt")
 
 
 def train(
-    env: str | Factory | None = None,
+    env: Envs | None = None,
     out: str | os.PathLike[str] | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
@@ -37,6 +36,7 @@ def train(
     steps: int | None = None,
     seed: int | None = None,
     num_envs: int | None = None,
+    pad: bool | None = None,
     env_kwargs: dict[str, Any] | None = None,
     wrappers: Sequence[Wrapper | str] | None = None,
     hyperparameters: dict[str, Any] | None = None,
@@ -48,6 +48,7 @@ def train(
     eval_env_kwargs: dict[str, Any] | None = None,
     eval_wrappers: Sequence[Wrapper | str] | None = None,
     eval_in_place: bool | None = None,
+    opponent: str | os.PathLike[str] | None = None,
     log_info: Sequence[str] | None = None,
     init_from: str | os.PathLike[str] | None = None,
     max_lag: int | None = None,
@@ -60,7 +61,7 @@ def train(
     progress: bool = False,
     _trainer: Callable[[Job], Trainer] = on_one_machine,
 ) -> Agent:
-    """Train on an env id, or on what a function makes, and return the agent.
+    """Train on an env id, on what a function makes, or on a list of those, and return the agent.
 
     The run is saved in `out` every 30 seconds, at the end, and when an error or Ctrl-C stops it.
 
@@ -70,6 +71,7 @@ def train(
         steps: Env steps in all, 100,000 by default. Training ends with the update that reaches them.
         seed: 0 by default.
         num_envs: 8 by default.
+        pad: Pad the spaces of envs or agents that differ.
         wrappers: Functions, classes, or text such as "TimeLimit(max_episode_steps=50)".
         hyperparameters: Fields of `NetworkParameters`, and of the algorithm's parameters.
         mask_key: The key, of the info or of a Dict observation, that says which actions are legal.
@@ -78,6 +80,7 @@ def train(
         eval_every: Steps between evaluations on `eval_episodes` episodes, 16 by default. The best is kept.
         eval_env_kwargs: They go over `env_kwargs` in evaluations, and `eval_wrappers` replace `wrappers`.
         eval_in_place: Evaluate on the run's own envs, for a simulator that can exist only once.
+        opponent: Who plays the other seats in evaluations, as for `evaluate`.
         init_from: A run, or its best.safetensors, whose agent this one starts from.
         max_lag: With 1, the envs collect the next rollout while the agent learns. 0 by default.
         log_info: Info keys whose last value in each episode goes into the metrics.
@@ -97,13 +100,19 @@ def train(
         raise TypeError(f"`train` needs `{name}`, as an argument or in the config")
     folder, is_exact = RunFolder(given.pop("out")), bool(given.pop("exact_resume", False))
     resume, stop_after = given.pop("resume", False) or is_exact, given.pop("stop_after", None)
-    vector_kwargs, max_lag = given.pop("vector_kwargs", {}), given.pop("max_lag", None)
+    vector_kwargs, max_lag = dict(given.pop("vector_kwargs", {})), given.pop("max_lag", None)
     saves_replay = given.pop("save_replay", True)
     parts = Parts(**{field.name: given.pop(field.name, None) for field in dataclasses.fields(Parts)})
     check_count("stop_after", stop_after, 1)
     check_count("max_lag", max_lag, 0)
     if vector_kwargs.get("device") is not None:
         raise ValueError("the learners move batches themselves: set the hyperparameter `device` instead")
+    if "labels" in vector_kwargs:
+        raise ValueError("`train` gives the labels itself: pass it a list of envs")
+    if "pad" in vector_kwargs:  # It must be stored, since it changes the agent's spaces.
+        given["pad"] = vector_kwargs.pop("pad")
+    if "opponent" in given:
+        given["opponent"] = os.fspath(given["opponent"])
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError(f"`callbacks` must be a list of functions of a `Run`, got {callbacks!r:.80}")
     if is_exact and _trainer is not on_one_machine:
@@ -126,11 +135,11 @@ def train(
         settings = with_versions(settings, first_step)
         if settings.eval_in_place and _trainer is not on_one_machine:
             raise ValueError("`eval_in_place` is for one machine: on Ray the run's envs are on the actors")
-        algorithm, factory = parts.algorithm(settings), parts.factory(settings)
+        algorithm, tasks = parts.algorithm(settings), parts.tasks(settings)
         if start.is_watched:
-            factory = watching.watched(factory, watching.from_state(start.state))
+            tasks = watching.watched(tasks, watching.from_state(start.state))
         job = Job(
-            factory=factory,
+            tasks=tasks,
             architecture=parts.network(settings),
             algorithm=algorithm,
             parameters=settings.parameters(algorithm),
@@ -139,18 +148,20 @@ def train(
             first_step=first_step,
             log_info=settings.log_info,
             max_lag=max_lag,
+            parameters_for_games=None
+            if is_old
+            else settings.parameters_for_games(given.get("hyperparameters", ())),
         )
         stack.enter_context(seeding.seeded(settings.seed, first_step))
         trainer = stack.enter_context(contextlib.closing(_trainer(job)))
-        rate = {"learning_rate": trainer.agent.parameters.network_wrappers["main"].learning_rate}
-        settings = dataclasses.replace(settings, hyperparameters=settings.hyperparameters | rate)
+        settings = settings.with_parameters(trainer.agent.parameters)  # Some defaults depend on the env.
         metrics = stack.enter_context(contextlib.closing(Metrics(folder, settings, start.state)))
         _log_pictures(trainer.agent, progress)
         loop = Loop(trainer, folder, settings, metrics, start)
         if is_exact and not start.exact and isinstance(trainer, LocalTrainer):
             trainer.get_transient()  # An env that has no snapshots fails now, and not at the first save.
         if settings.eval_every:
-            callbacks = [Evaluator(loop, parts.eval_factory(settings), vector_kwargs), *callbacks]
+            callbacks = [Evaluator(loop, parts.eval_tasks(settings), vector_kwargs), *callbacks]
         if is_old:
             starting.retire_best(folder, settings, first_step)
         else:

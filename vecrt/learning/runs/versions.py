@@ -16,7 +16,7 @@ _PACKAGES = (
 
 def with_versions(settings: Settings, steps: int) -> Settings:
     """A resume after `steps` adds only those that have changed."""
-    names = [settings.env, settings.architecture, settings.algo, *settings.wrappers]
+    names = [*settings.env_names, settings.architecture, settings.algo, *settings.wrappers]
     modules = [
         name.partition(":")[0].partition(".")[0] for name in names if name and ":" in name.partition("(")[0]
     ]

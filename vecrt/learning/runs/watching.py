@@ -11,6 +11,7 @@ import numpy as np
 
 from vecrt.learning.agents.agent import State
 from vecrt.learning.agents.normalization import Moments, moments_from_state, moments_to_state
+from vecrt.learning.runs.tasks import Tasks
 from vecrt.worker.factories import Factory
 
 Learned = dict[str, Moments]  # By a name such as "obs_rms.0", which counts from the innermost wrapper.
@@ -19,22 +20,32 @@ _MARK = "vecrt.watched"
 _SECTION = "wrapper."
 
 
-def watched(factory: Factory, learned: Learned, evaluates: bool = False) -> Factory:
-    """Return a factory whose envs start from `learned`, and have a `Watch` if they need one."""
-    return functools.partial(_make_watched, factory, learned, evaluates)
+def watched(tasks: Tasks, learned: Learned, evaluates: bool = False) -> Tasks:
+    """Return tasks whose envs start from `learned`, and have a `Watch` if one of them may need it."""
+    is_alone = len(tasks) == 1
+    return tasks.changed(
+        lambda factory: functools.partial(_make_watched, factory, learned, evaluates, is_alone)
+    )
 
 
-def _make_watched(factory: Factory, learned: Learned, evaluates: bool) -> Any:
+def _make_watched(factory: Factory, learned: Learned, evaluates: bool, is_alone: bool) -> Any:
     env = factory()
     layers = layers_of(env)
     running = running_moments(layers)
+    if running and not is_alone:
+        env.close()
+        raise ValueError(
+            "a run of several envs cannot keep the moments of NormalizeObservation or NormalizeReward: leave "
+            "those wrappers out, since the learners normalize by themselves"
+        )
     for name in learned.keys() - running.keys():
         if name.startswith("obs_rms"):
             env.close()
             raise ValueError(
                 "the agent was trained behind NormalizeObservation, so this env needs that wrapper too"
             )
-    if not (running or _counter(layers) or _life_layers(layers)):
+    needs_watch = running or _counter(layers) or _life_layers(layers)
+    if not (needs_watch if is_alone else isinstance(env, gymnasium.Env)):
         return env
     watch = Watch(env)
     watch.learned_moments = learned
