@@ -4,9 +4,12 @@ import argparse
 import multiprocessing
 import statistics
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 import vecrt
@@ -21,6 +24,18 @@ class Task(NamedTuple):
     of_mean: bool = False
     episodes: int = 100
     seeds: int = 3
+    score: Callable[[dict[str, Any]], float] = itemgetter("mean_return")
+
+
+def not_lost(result: dict[str, Any]) -> float:
+    return 1 - result["loss_rate"]
+
+
+def least_margin(result: dict[str, Any]) -> float:
+    """By how much the worst task is above the return at which Gymnasium counts it as solved."""
+    returns = {name: own["mean_return"] for name, own in result["tasks"].items()}
+    print(f"  {returns}", flush=True)
+    return min(value - gymnasium.spec(name).reward_threshold for name, value in returns.items())
 
 
 SHORT = {"hyperparameters": {"gamma": 0.9, "gae_lambda": 0.8, "epochs": 5, "batch_size": 256}}
@@ -41,6 +56,17 @@ TASKS = {
     "repeat-without-memory": Task({"env": "popgym:popgym-RepeatPreviousEasy-v0"}, 150_000, -1),
     "positions": Task({"env": "popgym:popgym-PositionOnlyCartPoleEasy-v0", **GRU}, 150_000, 0.9),
     "spread": Task({"env": "mpe2.simple_spread_v4:parallel_env", **SHORT}, 300_000, -22),
+    "tictactoe": Task(
+        {"env": "pettingzoo.classic.tictactoe_v3:env"}, 100_000, 0.97, episodes=2000, score=not_lost
+    ),
+    "connect-four": Task(
+        {"env": "pettingzoo.classic.connect_four_v3:env"},
+        100_000,
+        0.9,
+        episodes=1000,
+        score=itemgetter("win_rate"),
+    ),
+    "both": Task({"env": ["CartPole-v1", "Acrobot-v1"], "pad": True}, 200_000, 0, score=least_margin),
     "sac-pendulum": Task({"env": "Pendulum-v1", "algo": "sac"}, 20_000, -200),
     "sac-cheetah": Task({"env": "HalfCheetah-v5", "algo": "sac"}, 100_000, 3000, episodes=16, seeds=1),
     "hopper": Task({"env": "Hopper-v5"}, 1_000_000, 2000, episodes=32),
@@ -60,7 +86,7 @@ def run(name: str, seed: int) -> list[float]:
         )
         cases = [{}, {"sizes": LARGER}] if name == "hub" else [{}]
         return [
-            vecrt.learning.evaluate(out, task.episodes, num_workers=0, env_kwargs=case)["mean_return"]
+            task.score(vecrt.learning.evaluate(out, task.episodes, num_workers=0, env_kwargs=case))
             for case in cases
         ]
 

@@ -1,8 +1,10 @@
-"""Envs that own several rows: multi-agent envs beside SuperSuit, and batched envs beside themselves."""
+"""Envs that own several rows: agents beside SuperSuit and Tianshou, and batched envs beside themselves."""
 
 import functools
+from typing import Any
 
 import gymnasium
+import numpy as np
 
 import vecrt
 from benchmarks.report import Calls, compare, faster, judge, run_parts, show
@@ -33,6 +35,64 @@ def agents() -> None:
     )
     others = faster(rates, "SuperSuit, serial", "SuperSuit, processes")
     judge("simple_spread x 32: vecrt / SuperSuit", rates["vecrt"], others, 1.5)
+    show(rates)
+
+
+def turns() -> None:
+    """Every runner makes one random legal move in each game, and resets the games that have ended."""
+    from pettingzoo.classic import connect_four_v3
+    from tianshou.env import PettingZooEnv, SubprocVectorEnv
+
+    count, rng = 64, np.random.default_rng(0)
+
+    def random_moves(masks: np.ndarray) -> np.ndarray:
+        return (masks * rng.random(masks.shape)).argmax(axis=1)
+
+    def plain() -> Calls:
+        games = [connect_four_v3.env() for _ in range(count)]
+        for seed, game in enumerate(games):
+            game.reset(seed=seed)
+
+        def next_mask(game: Any) -> np.ndarray:
+            while game.agents:
+                observation, _, terminated, truncated, _ = game.last()
+                if not (terminated or truncated):
+                    return observation["action_mask"]
+                game.step(None)
+            game.reset()
+            return next_mask(game)
+
+        def move() -> None:
+            for game, action in zip(games, random_moves(np.array([next_mask(game) for game in games]))):
+                game.step(action)
+
+        return Calls(move, count, lambda: None)
+
+    def tianshou() -> Calls:
+        envs = SubprocVectorEnv([lambda: PettingZooEnv(connect_four_v3.env())] * count)
+        shown = envs.reset()[0]
+
+        def move() -> None:
+            shown[:], _, terminated, truncated, _ = envs.step(
+                random_moves(np.array([x["mask"] for x in shown]))
+            )
+            if len(over := np.flatnonzero(terminated | truncated)):
+                shown[over] = envs.reset(over)[0]
+
+        return Calls(move, count, envs.close)
+
+    def ours() -> Calls:
+        envs = vecrt.AsyncVectorEnv([connect_four_v3.env] * count, autoreset_mode="SameStep")
+        masks = envs.reset(seed=0)[0]["action_mask"]
+
+        def move() -> None:
+            masks[:] = envs.step(random_moves(masks))[0]["action_mask"]
+
+        return Calls(move, count, envs.close)
+
+    rates = compare({"plain loop": plain, "Tianshou": tianshou, "vecrt": ours}, rounds=11)
+    others = faster(rates, "plain loop", "Tianshou")
+    judge("Connect four x 64: vecrt / the faster of the others", rates["vecrt"], others, 1.5)
     show(rates)
 
 
@@ -71,4 +131,4 @@ def pong() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, agents, cartpole, pong)
+    run_parts(__doc__, agents, turns, cartpole, pong)
