@@ -24,6 +24,8 @@ class Layout:
         self.ragged = [leaf for leaf in self.leaves if not isinstance(leaf, ArrayLeaf)]
         self.build = _builder(space, iter(range(len(self.leaves))))
         self.is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+        is_flat_dict = isinstance(space, spaces.Dict) and all(len(leaf.path) == 1 for leaf in self.leaves)
+        self._flat_keys = [leaf.path[0] for leaf in self.leaves] if is_flat_dict else None
         order = {leaf: index for index, leaf in enumerate([*self.fixed, *self.ragged])}
         self._order = [order[leaf] for leaf in self.leaves]
 
@@ -32,7 +34,14 @@ class Layout:
 
     def split(self, value: Any) -> list[Any]:
         """The inverse of `build`."""
-        return split(self.space, value, self.root) if self.is_nested else [value]
+        if not self.is_nested:
+            return [value]
+        if self._flat_keys and type(value) is dict:
+            try:
+                return [value[key] for key in self._flat_keys]  # The usual Dict needs no recursion.
+            except KeyError:
+                pass  # The general way words the error.
+        return split(self.space, value, self.root)
 
     def interleave(self, fixed: Sequence[Any], ragged: Sequence[Any]) -> list[Any]:
         """Put one value per array leaf and one per ragged leaf in the order of `leaves`."""
@@ -43,7 +52,7 @@ class Layout:
         """Store one sample in row `index` of `targets`, which has an array or a list for each leaf."""
         if not self.is_nested:
             return self.leaves[0].store(targets[0], index, value)
-        for leaf, target, part in zip(self.leaves, targets, split(self.space, value, self.root)):
+        for leaf, target, part in zip(self.leaves, targets, self.split(value)):
             leaf.store(target, index, part)
 
 

@@ -26,10 +26,11 @@ class TurnRows(AgentRows):
         self._positions = {agent: position for position, agent in enumerate(self.agents)}
         self.last_events = np.zeros(self.size, np.uint8)
         self._mover: int | None = None
+        self._empty_leaves: list[Any] | None = None
 
     @property
     def mover(self) -> int | None:
-        return self._mover
+        return self._positions.get(self.env.agent_selection)
 
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
         self.env.reset(**arguments)
@@ -94,9 +95,19 @@ class TurnRows(AgentRows):
                 self._store_rewards(slot, own, reward, ())
             slot.terminated[own], slot.truncated[own], slot.ended[own] = terminated, truncated, waits
             alive[own] = position == mover
-            slot.layout.write(slot.targets, own, observation)
+            if observation is self._empty[position]:
+                self._store_nothing(slot, own, position)
+            else:
+                slot.layout.write(slot.targets, own, observation)
             if info:
                 slot.infos.add(own, info)
+
+    def _store_nothing(self, slot: Slot, row: int, position: int) -> None:
+        """Most rows wait. Their observation needs no check, and is taken apart only once."""
+        if self._empty_leaves is None:
+            self._empty_leaves = slot.layout.split(self._empty[position])
+        for target, value in zip(slot.targets, self._empty_leaves):
+            target[row] = value
 
     def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
         """A row's result is a transition if it shows the agent, and that has moved in this episode."""
