@@ -113,6 +113,12 @@ def train(
         int | None, typer.Option(min=1, show_default="what fits", rich_help_panel=_RAY)
     ] = None,
     cpus_per_actor: Annotated[int | None, typer.Option(min=1, show_default="1", rich_help_panel=_RAY)] = None,
+    working_dir: Annotated[
+        Path | None, typer.Option(help="A folder with your env's code, for the nodes.", rich_help_panel=_RAY)
+    ] = None,
+    runtime_env: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Ray's, for the actors.", rich_help_panel=_RAY)
+    ] = None,
     mode: Annotated[
         Mode | None, typer.Option(help="What actors return.", show_default="rollouts", rich_help_panel=_RAY)
     ] = None,
@@ -126,9 +132,15 @@ def train(
         return f"interrupted: what was learned is in {arguments['out']}; add --resume to go on"
 
     with command(interrupted):
-        on_ray = _given(num_actors=num_actors, cpus_per_actor=cpus_per_actor, mode=mode and mode.value)
+        on_ray = _given(
+            num_actors=num_actors,
+            cpus_per_actor=cpus_per_actor,
+            mode=mode and mode.value,
+            runtime_env=_runtime_env(runtime_env, working_dir),
+        )
         if on_ray and ray is None:
-            raise ValueError(f"--{next(iter(on_ray)).replace('_', '-')} needs --ray")
+            flag = "working_dir" if working_dir else next(iter(on_ray))
+            raise ValueError(f"--{flag.replace('_', '-')} needs --ray")
         flags = _given(
             env=env_ids or None,
             pad=pad or None,
@@ -178,6 +190,18 @@ def train(
                 else:
                     _train_in_runs(function, arguments)
                 print(f"saved the run in {arguments['out']}", file=sys.stderr)
+
+
+def _runtime_env(text: str | None, working_dir: Path | None) -> dict[str, Any] | None:
+    try:
+        settings = json.loads(text or "{}")
+    except ValueError:
+        settings = None
+    if not isinstance(settings, dict):
+        raise ValueError(f"--runtime-env takes a JSON object, got {text!r:.80}")
+    if working_dir is not None:
+        settings["working_dir"] = str(working_dir)
+    return settings or None
 
 
 def _usual_folder(env: str | list[str]) -> Path:

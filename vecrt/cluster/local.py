@@ -59,12 +59,17 @@ class LocalCluster:
 
 @contextlib.contextmanager
 def local_cluster(
-    nodes: int = 2, *, cpus_per_node: int = 1, dashboard: bool = False
+    nodes: int = 2,
+    *,
+    cpus_per_node: int = 1,
+    dashboard: bool = False,
+    runtime_env: dict[str, Any] | None = None,
 ) -> Iterator[LocalCluster]:
     """Start a head with no CPUs and `nodes` worker nodes, and connect to them.
 
     They send no usage reports, look up no cloud metadata, and let in only who has the token, which is in
     `RAY_AUTH_TOKEN` meanwhile. At the end, or when this process is killed, their processes and files go.
+    `runtime_env` is that of `ray.init`.
     """
     check_count("nodes", nodes, 0, optional=False)
     check_count("cpus_per_node", cpus_per_node, 1, optional=False)
@@ -75,7 +80,8 @@ def local_cluster(
     with _private_settings(), _keeper() as keeper:
         try:
             cluster = LocalCluster(keeper, dashboard)
-            ray.init(cluster.address, logging_level=logging.WARNING)  # To the head, which is never killed.
+            # To the head, which is never killed.
+            ray.init(cluster.address, logging_level=logging.WARNING, runtime_env=runtime_env)
             for _ in range(nodes):
                 cluster.add_node(cpus_per_node)
             yield cluster

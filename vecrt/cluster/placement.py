@@ -17,6 +17,7 @@ from ray.util import (
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vecrt.cluster.connection import connect
+from vecrt.cluster.packages import Packages
 from vecrt.supervisor.options import check_count
 from vecrt.worker.errors import WorkerError
 
@@ -76,6 +77,7 @@ class Placement:
     def __init__(self, needs: Needs, most: int) -> None:
         connect()
         self._needs, self._job = needs, _job()
+        self._packages = Packages(needs.runtime_env)
         self._deadline = time.monotonic() + needs.placement_timeout
         self._homeless_since: float | None = None
         self._group: Any = get_current_placement_group()
@@ -163,11 +165,12 @@ class Placement:
     def launch(self, actor_class: Any, index: int, *args: Any) -> Any:
         """Start actor number `index`, as soon as its bundle has a node."""
         needs = self._needs
+        self._packages.renew()
         return actor_class.options(
             num_cpus=needs.cpus_per_actor,
             num_gpus=needs.gpus_per_actor,
             resources=needs.resources,
-            runtime_env=needs.runtime_env,
+            runtime_env=self._packages.runtime_env,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[index]),
         ).remote(*args)
 
