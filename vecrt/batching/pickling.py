@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from vecrt.batching import readings, script
+from vecrt.batching import holding, readings, script
 from vecrt.batching.readings import Absent, Key
 
 loads = pickle.loads
@@ -109,6 +109,8 @@ class Pickler(cloudpickle.Pickler):
     """A class that the other side has stays as it is there."""
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in holding.REDUCERS:
+            return holding.reduce(obj)
         if obj is _NUMPYS or obj is _PYTHONS:  # As in `from random import gauss`.
             return _global_generator, (obj is _NUMPYS,)
         if type(obj) is GetSetDescriptorType and any(obj is own for own in vars(Recipe).values()):
@@ -225,6 +227,7 @@ class _Nowhere:
         pass
 
 
+@holding.holding
 def dumps(value: Any) -> bytes:
     """Pickle for a worker, which may never have run the caller's script."""
     file = io.BytesIO()
@@ -232,6 +235,7 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
+@holding.holding
 def dumps_for_start(value: Any) -> bytes:
     """Pickle for a worker that has none of the script yet."""
     file = io.BytesIO()

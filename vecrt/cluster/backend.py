@@ -17,7 +17,7 @@ import zmq
 from vecrt.batching import pickling
 from vecrt.board.board import Board, Plan
 from vecrt.board.protocol import LANES, LaneMap, Order, Reply, is_env_lane, lanes_of
-from vecrt.cluster import direct
+from vecrt.cluster import direct, objects
 from vecrt.cluster.actors import Actor, Actors, Loss
 from vecrt.cluster.host import Host, uses_tls
 from vecrt.cluster.placement import Needs
@@ -105,6 +105,9 @@ class RayBackend:
         self._lanes = LaneMap(self.spans)
         self._most_envs = max(map(len, self.spans))
         shares, specs = shares_of(factories, self.spans, options), pickle_registry()
+        self._shares = shares  # They hold what the factories refer to in Ray's store.
+        if not ray.util.client.ray.is_connected():
+            objects.teach_pickler()
         for share in shares:
             share.factories.freeze(specs, for_child=False)
         options = dataclasses.replace(options, worker_env=None, worker_init=None, observation_mode="same")

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from typing import Any
 from urllib.parse import urlsplit
 
 import ray
@@ -12,7 +13,7 @@ _ADVICE = (
 )
 
 
-def connect(address: str | None = None) -> None:
+def connect(address: str | None = None, **keywords: Any) -> None:
     """Use the cluster of `ray.init`, or else the one at `address` or `RAY_ADDRESS`."""
     if ray.is_initialized():
         return
@@ -29,4 +30,4 @@ def connect(address: str | None = None) -> None:
             raise ConnectionError(
                 f"no Ray cluster answers at {address} ({error}): start its head, or correct the address"
             ) from None
-    ray.init(address)
+    ray.init(address, **keywords)

@@ -46,6 +46,8 @@ class Host(Resident):
         options = dataclasses.replace(
             options, num_workers=None if is_apart else 0, context=options.context or CLEAN_START
         )
+        context = ray.get_runtime_context()  # The workers can then join this cluster, and no other.
+        os.environ.update(RAY_ADDRESS=context.gcs_address, RAY_NAMESPACE=context.namespace)
         with users_variables():
             self._backend = LocalBackend(shares, options, cores, is_dedicated=True)
         self._lanes = LaneMap(self._backend.spans)

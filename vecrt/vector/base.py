@@ -17,6 +17,7 @@ from vecrt import tensors
 from vecrt.batching import arrays, events, pickling, spaces
 from vecrt.batching.batch import Batch, StepResult
 from vecrt.batching.flags import FlagWriter
+from vecrt.batching.holding import held_by
 from vecrt.batching.leaves import ArrayLeaf
 from vecrt.batching.packing import packed_space
 from vecrt.board.board import Board
@@ -109,6 +110,7 @@ class Base:
 
     def _open(self, factories: list[Factory], options: Options, slots: int) -> None:
         self.closed = True
+        self._held: dict[str, list[Any]] = {}
         try:
             self._supervisor = Supervisor(self._backend(factories, options), options, type(self).__name__)
             self._turns = Turns(self._supervisor) if self._is_pool else OneThread()
@@ -235,6 +237,7 @@ class Base:
         if not callable(function):
             raise TypeError(f"`apply` takes a function of an env, got {function!r:.80}")
         pickled = arguments.pickled("function", function)
+        self._hold("apply", pickled)
         envs = self._choose(indices)
         results = self._ask("apply", envs, lambda own: request("apply", own, pickled))
         self._note_call(f"apply({getattr(function, '__name__', type(function).__name__)})", envs)
@@ -313,12 +316,17 @@ class Base:
                 self._supervisor.histories[env].attributes = dict(state.attributes)
         return {env: state.data for env, state in states.items()}
 
-    @staticmethod
-    def _call_order(name: str, args: Any, kwargs: Any) -> Callable[[list[int]], Order]:
+    def _call_order(self, name: str, args: Any, kwargs: Any) -> Callable[[list[int]], Order]:
         if name in ("reset", "step", "close"):
             raise ValueError(f"Trying to call function `{name}` with `call`, use `{name}` directly instead.")
         pickled = pickling.dumps((args, kwargs))
+        self._hold(name, pickled)
         return lambda own: request("call", own, name, pickled)
+
+    def _hold(self, call: str, pickled: bytes) -> None:
+        """An env may keep a reference into Ray's store, so that lives until the same call passes others."""
+        if held := held_by(pickled):
+            self._held[call] = held
 
     def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
         """Send each worker `make(its envs)`, and return each env's result."""

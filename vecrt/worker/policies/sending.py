@@ -23,6 +23,7 @@ from typing import Any, NoReturn
 import gymnasium
 
 from vecrt.batching import pickling
+from vecrt.batching.holding import holding
 from vecrt.worker.policies import generators
 from vecrt.worker.policies.modes import TorchModes
 
@@ -32,6 +33,7 @@ CACHED_FUNCTION = type(functools.cache(print))
 _LOOKS_UP_NAMES = {"getattr", "vars", "globals", "__dict__"}  # Such code may read any attribute of a module.
 
 
+@holding
 def dumps(policy: Any) -> bytes:
     """Return several pickles in a row.
 
