@@ -127,7 +127,7 @@ class LocalBackend:
             self._streams.restart(worker)
         if worker == self._inline:
             if self._inline_worker:
-                self._inline_worker.close()
+                self._inline_worker.close(CLOSE_SECONDS)
             mailboxes = self._mailboxes[-LANES:]
             self._inline_worker = InlineWorker(self._inline_assignment, self.open_board, mailboxes)
             return
@@ -291,7 +291,7 @@ class LocalBackend:
                 for handle in workers if grace else ():
                     handle.ask_to_close()
                 if self._inline_worker:
-                    self._inline_worker.close()
+                    self._inline_worker.close(grace)
                 if grace:
                     wait_for_closing(workers, grace)
                     self._family.end(range(self.spans[0].start, self.spans[-1].stop), grace)
