@@ -1,18 +1,23 @@
 """The vector env and the pool on a real Ray cluster of two nodes."""
 
 import asyncio
+import ctypes
 import functools
+import gc
 import itertools
 import os
 import socket
 import threading
 import time
+from unittest import mock
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
 import ray
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import vecrt
@@ -21,8 +26,11 @@ from tests.agents import Visitors
 from tests.checks import assert_all_end, assert_matches_sync, assert_same, interrupted, slow, tiers
 from tests.conformance import Conformance
 from tests.envs import FAULTS, SPACES, Counter, Sampler, counters, fault
+from tests.games import Knockout
+from tests.test_games import assert_begins_as_plain_loop, play
 from tests.waiting import building, concurrently, shells
 from vecrt.cluster import RayAsyncPool, RayPool, RayVectorEnv, bundles, local_cluster
+from vecrt.cluster.variables import users_variables
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -282,3 +290,140 @@ def test_an_actor_with_several_cpus_runs_local_workers(cluster):
         envs.reset()
         assert np.flatnonzero(envs.step(fault(4, 0, "segfault"))[4]["restarted"]).tolist() == [0, 1]
     cluster.kill_node(node)
+
+
+def test_a_local_folder_reaches_the_nodes_and_a_replacement_after_ray_has_dropped_it(tmp_path, monkeypatch):
+    (tmp_path / "shipped.py").write_text("from tests.envs import Counter\nclass Env(Counter): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    from shipped import Env
+
+    with RayVectorEnv([Env], 1, runtime_env={"working_dir": str(tmp_path)}, max_restarts=1) as envs:
+        envs.reset()
+        (uri,) = envs.apply(lambda env: ray.get_runtime_context().runtime_env["working_dir"])
+        internal_kv._internal_kv_del(uri)
+        assert envs.step(fault(1, 0, "kill"))[4]["restarted"].tolist() == [True]
+        assert internal_kv._internal_kv_exists(uri)
+
+
+@ray.remote(num_cpus=0)
+class Tally:
+    count = 0
+
+    def add(self, amount):
+        self.count += amount
+        return self.count
+
+
+@pytest.mark.parametrize(
+    "apart", [{}, pytest.param({"step_timeout": 60}, marks=slow)], ids=["inline", "apart"]
+)
+def test_references_and_handles_work_in_factories_attributes_and_policies(apart):
+    table, tally = ray.put([1, 2, 3]), Tally.remote()
+
+    def make():
+        env = Counter()
+        env.table = ray.get(table, timeout=20)
+        return env
+
+    def policy(observations):
+        ray.get(tally.add.remote(len(observations)), timeout=20)
+        return np.zeros(len(observations), int)
+
+    with RayVectorEnv([make] * 2, 1, **apart) as envs:
+        assert envs.get_attr("table") == ([1, 2, 3], [1, 2, 3])
+        envs.set_attr("weights", ray.put("new"))  # Nothing else holds this one.
+        assert envs.apply(lambda env: ray.get(env.weights, timeout=20)) == ("new", "new")
+        envs.reset()
+        envs.rollout(policy, 3, where="workers")
+        assert ray.get(tally.add.remote(0)) == 6
+
+
+def test_a_reference_that_set_attr_has_replaced_is_let_go():
+    def references():
+        return set(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
+
+    with RayVectorEnv(counters(1), 1) as envs:
+        envs.set_attr("weights", first := ray.put(1))
+        name = first.hex().encode()
+        del first
+        assert name in references()
+        envs.set_attr("weights", ray.put(2))
+        gc.collect()
+        assert name not in references()
+
+
+def actor_of(envs):
+    worker = psutil.Process(envs.call("pid")[0])
+    return [each for each in (worker, *worker.parents()) if each.cmdline()[0].startswith("ray::")][-1]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [
+        ({"step_timeout": 1}, TimeoutError),
+        ({"step_timeout": 1, "direct": False}, TimeoutError),
+        ({}, vecrt.WorkerError),
+    ],
+)
+def test_a_frozen_actor_is_given_up(settings, kind):
+    with RayVectorEnv(counters(1), 1, **settings) as envs:
+        envs.reset()
+        actor_of(envs).suspend()
+        with pytest.raises(kind, match="does not answer"):
+            envs.step([0])
+
+
+@slow
+def test_an_env_that_holds_the_interpreter_for_long_is_not_taken_for_a_frozen_actor(monkeypatch):
+    monkeypatch.setattr("vecrt.cluster.backend._LONGEST_SILENCE", 1.0)
+    with RayVectorEnv(counters(1), 1) as envs:
+        assert envs.apply(lambda env: ctypes.PyDLL(None).sleep(3)) == (0,)
+
+
+@slow
+def test_close_reaches_every_env_after_the_driver_has_forked_and_past_one_that_hangs(tmp_path, capfd):
+    class Closing(Counter):
+        def __init__(self, number):
+            super().__init__()
+            self.number = number
+
+        def close(self):
+            if self.number == 0:
+                time.sleep(100)
+            (tmp_path / str(self.number)).touch()
+
+    envs = RayVectorEnv([functools.partial(Closing, number) for number in range(3)], 1)
+    with vecrt.AsyncVectorEnv(counters(1)):
+        envs.close(timeout=1)
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
+    assert "ignored" not in capfd.readouterr().err.lower()
+
+
+def test_another_thread_may_close_during_a_step():
+    envs = RayVectorEnv(counters(1, pause=30), 1)
+    envs.reset()
+    threading.Timer(0.3, envs.close, kwargs={"terminate": True}).start()
+    with pytest.raises(gymnasium.error.ClosedEnvironmentError):
+        envs.step([0])
+
+
+@slow
+def test_the_number_of_threads_from_ray_up_is_not_the_users(cluster):
+    def threads_with(variables):
+        os.environ.update(variables)
+        with users_variables():
+            return os.environ.get("OMP_NUM_THREADS")
+
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    task = ray.remote(max_calls=1)(threads_with)
+    with mock.patch("psutil.Process") as process, mock.patch.dict(os.environ, variables):
+        process().environ.return_value = variables  # As in a process that has started with them.
+        assert threads_with({}) is None
+    assert ray.get(task.options(runtime_env={"env_vars": variables}).remote({})) == "1"
+
+
+@slow
+def test_a_turn_based_game_equals_a_plain_loop():
+    with RayVectorEnv([Knockout] * 3, 2) as envs:
+        assert_begins_as_plain_loop(play(envs, 60), Knockout, 3, 60)

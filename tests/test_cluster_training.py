@@ -48,8 +48,7 @@ def job(**algorithm):
 def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     shared = job(epochs=1)
     with contextlib.closing(GradientTrainer(shared, Crew(shared, Needs(2), 0))) as trainer:
-        while len(trainer._crew.ready()) < 2:
-            pass
+        streams = trainer._crew.gather(trainer._crew.ask([0, 1], "__getattribute__", "stream"))
         before = trainer.agent.get_policy()
         applied, apply = [], trainer.agent.network.apply_gradients
         trainer.agent.network.apply_gradients = lambda *args: (applied.append(args), apply(*args))
@@ -58,7 +57,7 @@ def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     half = dataclasses.replace(shared, num_envs=2, vector_kwargs={"num_workers": 0})
     parts = []
     for index in range(2):
-        with contextlib.closing(LocalTrainer(half, (index, 0))) as local:
+        with contextlib.closing(LocalTrainer(half, streams[index])) as local:
             local.agent.set_policy(before)
             parts.append(local.collect()[0])
     single, whole = local.agent, []

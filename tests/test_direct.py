@@ -2,88 +2,129 @@
 
 import contextlib
 import os
+import select
 import socket
+import struct
 import threading
 
 import pytest
 import zmq
 
+from tests.checks import needs_linux
 from vecrt.cluster import direct
 
 
-@pytest.fixture
-def served():
-    listener, requests = direct.Listener("127.0.0.1", None), []
-    thread = threading.Thread(
-        target=listener.serve, args=(lambda request: requests.append(request) or [request],)
-    )
-    thread.start()
-    context = zmq.Context()
-    yield context, listener.invitation, requests
-    context.destroy(0)
-    thread.join(10)
-    assert not thread.is_alive()
+class Served:
+    """A listener that echoes each request."""
+
+    def __init__(self, encrypts):
+        self.credentials = direct.Credentials.new(encrypts)
+        listener = direct.Listener("127.0.0.1", None, self.credentials.shown, encrypts)
+        self.invitation, self.requests, self.context = listener.invitation, [], zmq.Context()
+        self.address = "127.0.0.1", int(self.invitation.endpoint.rpartition(":")[2])
+        self.thread = threading.Thread(target=listener.serve, args=(self.echo,))
+        self.thread.start()
+
+    def echo(self, request):
+        self.requests.append(request)
+        return [request]
+
+    def connect(self, **changes):
+        return direct.connect(self.context, self.invitation._replace(**changes), self.credentials, silence=30)
+
+    def close(self):
+        self.context.destroy(0)
+        self.thread.join(10)
+        assert not self.thread.is_alive()
 
 
-def address_of(invitation):
-    host, port = invitation.endpoint.removeprefix("tcp://").split(":")
-    return host, int(port)
+@pytest.fixture(params=[True, False], ids=["encrypted", "plain"])
+def served(request):
+    with contextlib.closing(Served(request.param)) as served:
+        yield served
 
 
-def gets_an_answer(context, invitation, password):
-    with context.socket(zmq.DEALER) as stranger:
-        stranger.linger = 0
-        if password:
-            stranger.plain_username, stranger.plain_password = b"driver", password
-        stranger.connect(invitation.endpoint)
-        with contextlib.suppress(zmq.Again):
-            stranger.send(b"a stranger's request", zmq.NOBLOCK)
-        return bool(stranger.poll(200))
+def assert_echoes(driver, request=b"hello"):
+    direct.send_request(driver, request)
+    assert driver.poll(5000) and driver.recv() == request
 
 
-def assert_echoes(driver):
-    driver.send(b"hello")
-    assert driver.poll(2000) and driver.recv() == b"hello"
+def test_a_peer_with_other_credentials_is_refused(served, monkeypatch):
+    others = direct.Credentials.new(encrypts=served.invitation.public_key is not None)
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(direct, "CONNECT_SECONDS", 0.3)
+        direct.connect(served.context, served.invitation, others, silence=30)
+    assert_echoes(served.connect())
+    assert served.requests == [b"hello"]
 
 
-def test_a_peer_without_the_secret_is_refused_before_and_after_the_driver_comes(served):
-    context, invitation, requests = served
-    assert not any(gets_an_answer(context, invitation, password) for password in (None, os.urandom(32)))
-    driver = direct.connect(context, invitation)
+@pytest.mark.parametrize("size", [1, 4096, 4097, 1_000_000])
+def test_a_request_of_any_size_arrives_whole(served, size):
+    assert_echoes(served.connect(), os.urandom(size))
+
+
+def test_the_pieces_that_an_interrupt_leaves_are_dropped(served):
+    driver = served.connect()
+    driver.send(b"1the first piece of a request that was given up", zmq.SNDMORE)
     assert_echoes(driver)
-    assert not any(
-        gets_an_answer(context, invitation, x) for x in (None, os.urandom(32), invitation.password)
-    )
+
+
+@needs_linux
+def test_the_port_is_shut_once_the_driver_is_in(served):
+    driver = served.connect()
+    with pytest.raises(TimeoutError):
+        socket.create_connection(served.address, timeout=0.3)
     assert_echoes(driver)
-    assert requests == [b"hello"] * 2
+
+
+def test_a_stranger_who_announces_a_long_frame_is_dropped_at_once(served):
+    mechanism = b"CURVE" if served.invitation.public_key else b"PLAIN"
+    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + mechanism.ljust(52, b"\0")
+    with socket.create_connection(served.address, timeout=2) as stranger:
+        stranger.sendall(greeting + b"\x06" + struct.pack(">Q", 10_000))
+        with contextlib.suppress(ConnectionResetError):
+            while stranger.recv(1000):
+                pass
+    assert_echoes(served.connect())
 
 
 def test_random_bytes_and_half_open_connections_harm_nothing(served):
-    context, invitation, requests = served
     greetings = [
         b"",
         b"\x01\x00",
         b"\xff" + bytes(8) + b"\x7f\x01",
-        b"\xff" + bytes(8) + b"\x7f\x03\x01PLAIN",
+        b"\xff" + bytes(8) + b"\x7f\x03\x01CURVE",
     ]
     with contextlib.ExitStack() as stack:
-
-        def pester():
-            for greeting in greetings:
-                for size in (0, 7, 5000):
-                    with contextlib.suppress(ConnectionError):
-                        stranger = stack.enter_context(socket.create_connection(address_of(invitation)))
-                        stranger.sendall(greeting + os.urandom(size))
-
-        pester()
-        driver = direct.connect(context, invitation)
-        for _ in range(3):
-            pester()
-            assert_echoes(driver)
-    assert requests == [b"hello"] * 3
+        for greeting in greetings:
+            for size in (0, 7, 5000):
+                stranger = stack.enter_context(socket.create_connection(served.address))
+                stranger.sendall(greeting + os.urandom(size))
+        assert_echoes(served.connect())
+    assert served.requests == [b"hello"]
 
 
-def test_the_driver_reads_nothing_from_a_listener_that_lacks_the_answer(served):
-    context, invitation, _ = served
-    with pytest.raises(ConnectionError):
-        direct.connect(context, invitation._replace(answer=os.urandom(32)))
+def test_the_driver_refuses_a_listener_that_has_another_key(monkeypatch):
+    monkeypatch.setattr(direct, "CONNECT_SECONDS", 0.3)
+    with contextlib.closing(Served(encrypts=True)) as served, pytest.raises(ConnectionError):
+        served.connect(public_key=zmq.curve_keypair()[0])
+
+
+def relay(server, address, seen):
+    """Pass one connection on to `address`, and note all its bytes."""
+    with server.accept()[0] as first, socket.create_connection(address) as second:
+        while True:
+            for source in select.select([first, second], [], [])[0]:
+                if not (data := source.recv(65536)):
+                    return
+                seen += data
+                (second if source is first else first).sendall(data)
+
+
+def test_a_known_observation_is_in_the_connections_bytes_only_without_encryption(served):
+    observation, seen = struct.pack("4f", 0.25, -1.5, 3.125, 42.0), bytearray()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=relay, args=(server, served.address, seen), daemon=True).start()
+        assert_echoes(served.connect(endpoint=f"tcp://127.0.0.1:{server.getsockname()[1]}"), observation)
+    assert len(seen) > 100
+    assert (observation in seen) == (served.invitation.public_key is None)

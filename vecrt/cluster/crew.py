@@ -1,177 +1,194 @@
-"""The actors of a training run, each with its envs and a copy of the agent."""
+"""The actors of a training run. A supervisor runs them as it does a vector env's; this adds the rounds."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import numpy as np
-import ray
-
 from vecrt.batching import pickling
-from vecrt.cluster.actors import CLEAN_START, MISSING_MODULE, Actor, Actors, Resident, users_variables
-from vecrt.cluster.placement import Needs
+from vecrt.board.protocol import LANES, Order, Reply, request
+from vecrt.cluster.actors import MISSING_MODULE
+from vecrt.cluster.backend import RayBackend
+from vecrt.cluster.host import CLEAN_START
+from vecrt.cluster.member import Member, job_for_members
+from vecrt.cluster.placement import Needs, Placement
 from vecrt.learning.agents.agent import Behaviour
-from vecrt.learning.agents.normalization import Moments
-from vecrt.learning.agents.ppo import PPO
-from vecrt.learning.architecture import Losses
-from vecrt.learning.runs.seeding import seed_generators
 from vecrt.learning.runs.tasks import Survey
-from vecrt.learning.runs.trainers import Collected, Job, LocalTrainer
+from vecrt.learning.runs.trainers import Collected, Job
 from vecrt.learning.runs.watching import pooled
 from vecrt.supervisor.backend import divide
-from vecrt.worker.errors import WaitTimeout, WorkerError
-from vecrt.worker.factories import Factories, pickle_registry
+from vecrt.supervisor.options import Options
+from vecrt.supervisor.supervisor import Fault, Supervisor
+from vecrt.system.clock import SLICE
+from vecrt.worker.errors import Failure
 from vecrt.worker.progress import CLOSE_SECONDS
 
 logger = logging.getLogger("vecrt")
 
-Buffers = dict[int, np.ndarray]  # The weights that a forward pass changes, such as BatchNorm's statistics.
-
-
-class Member(Resident):
-    """The actor. Weights reach it as references, which Ray resolves from the object store."""
-
-    def start(self, job: bytes, stream: tuple[int, ...], attributes: bytes) -> Survey:
-        factories, rest = pickling.loads(job)  # Here, so that a missing module is this call's error.
-        seed_generators(rest.parameters.seed, rest.first_step, *stream)
-        with users_variables():
-            tasks = dataclasses.replace(rest.tasks, factories=factories.load())
-            self._trainer = LocalTrainer(dataclasses.replace(rest, tasks=tasks), stream)
-        for name, values in pickling.loads(attributes).items():
-            self._trainer.resting_envs().set_attr(name, values)
-        self._agent = self._trainer.agent
-        return self._trainer.survey
-
-    def ask_envs(self, method: str, pickled: bytes) -> bytes:
-        arguments, keywords = pickling.loads(pickled)
-        return pickling.dumps(getattr(self._trainer.resting_envs(), method)(*arguments, **keywords))
-
-    def collect(self, behaviour: Behaviour) -> Collected:
-        return self._trainer.collect_as_copy(behaviour)
-
-    def collect_and_keep(self, behaviour: Behaviour) -> Collected:
-        """The samples stay here. Their `Summary` goes in their place."""
-        assert isinstance(self._agent, PPO)
-        collected = self.collect(behaviour)
-        self._batches = self._agent.minibatches([collected.experience.samples])
-        return collected._replace(experience=collected.experience._replace(samples=self._batches.summary))
-
-    def shuffle(self, advantages: Moments, share: float) -> None:
-        self._batches.shuffle(advantages, share)
-
-    def gradients(self, weights: list[np.ndarray]) -> tuple[int, list[np.ndarray], Losses, Buffers] | None:
-        """The rows, gradients, losses and changed buffers of this actor's part of the next minibatch."""
-        if (batch := self._batches.draw()) is None:
-            return None
-        inputs, targets = batch
-        network = self._agent.network
-        network.set_weights(weights)
-        network.reset_accumulated_gradients()
-        losses = network.accumulate_gradients(inputs, targets)
-        after = enumerate(network.get_weights())
-        buffers = {index: array for index, array in after if not np.array_equal(array, weights[index])}
-        return len(targets.actions), network.accumulated_gradients, losses, buffers
-
-    def close(self, grace: float) -> None:
-        self._trainer.close()
+_ATTRIBUTES = "env_attributes"  # Of a `Member`.
 
 
 @dataclass(eq=False)
-class Seat:
-    """An actor, with the call that builds its envs until that has returned."""
+class Round:
+    """One call on several actors. One that is lost meanwhile gives no result."""
 
-    actor: Actor
-    restarts: int
-    starting: Any
+    awaited: set[int]
+    results: dict[int, Any] = field(default_factory=dict)
 
-    @property
-    def handle(self) -> Any:
-        return self.actor.handle
+
+class _CrewSupervisor(Supervisor):
+    """It goes on without an actor whose restarts are spent, for as long as another is left."""
+
+    def __init__(self, backend: RayBackend, max_restarts: int) -> None:
+        super().__init__(backend, Options(max_restarts=max_restarts), "train")
+        self._recovery.restarts_after_calls = True
+        self._retired: set[int] = set()
+
+    def is_available(self, actor: int) -> bool:
+        return actor not in self._retired and not self._recovery.unbuilt_of(actor)
+
+    def _recover(self, lane: int, reply: Reply) -> Fault | None:
+        fault = super()._recover(lane, reply)
+        if fault is None or self.board is None:
+            return fault
+        self._retired.add(lane // LANES)
+        if left := len(self.spans) - len(self._retired):
+            logger.warning("going on with %d actors: %s", left, fault[0])
+            return None
+        fault[0].add_note(f"No actor is left, and max_actor_restarts={self._options.max_restarts} is spent.")
+        return fault
 
 
 class Crew:
-    """Keeps the actors going. Training never waits for a replacement while another actor is left."""
+    """`Collectors` on Ray. Training never waits for a replacement while another actor is left."""
 
     def __init__(self, job: Job, needs: Needs, max_restarts: int) -> None:
-        self._actors = Actors(Member, lambda index: (), needs, job.num_envs)
-        self._placement = self._actors.placement
-        self._max_restarts = max_restarts
+        placement = Placement(needs, job.num_envs // len(job.tasks) or 1)
+        job = job_for_members(job, needs.cores, bool(needs.gpus_per_actor), CLEAN_START)
         self.num_envs = job.num_envs
-        self._shares = divide(range(job.num_envs), self._actors.count)
-        # On one CPU the envs step in the actor itself, unless they have to be killed or replaced.
-        isolated = needs.cores > 1 or any(
-            map(
-                job.vector_kwargs.get,
-                ("step_timeout", "threads_per_worker", "recycle_steps", "recycle_bytes", "worker_env"),
-            )
-        )
-        # Only the global copy clips, so that the actors' gradients add up to a single learner's.
-        changes: Any = {"max_grad_norm": None, "device": "auto" if needs.gpus_per_actor else "cpu"}
-        networks = {
-            name: dataclasses.replace(x, **changes) for name, x in job.parameters.network_wrappers.items()
-        }
-        self._job = dataclasses.replace(
-            job,
-            parameters=dataclasses.replace(job.parameters, network_wrappers=networks),
-            vector_kwargs={
-                "num_workers": needs.cores if isolated else 0,
-                "context": CLEAN_START,
-                **job.vector_kwargs,
-            },
-        )
-        self._seats: list[Seat] = []
-        # What `set_attr` gave each env, for an actor that is replaced.
-        self._attributes: dict[str, list[Any]] = {}
+        self.shares = divide(range(job.num_envs), placement.count)
+        factories = [
+            functools.partial(Member, dataclasses.replace(job, num_envs=len(share)), index)
+            for index, share in enumerate(self.shares)
+        ]
+        self._backend = RayBackend(placement, factories, Options(), first_ready=False)
+        self._supervisor = _CrewSupervisor(self._backend, max_restarts)
+        # By actor, the calls that it has not answered. Only the first has been sent.
+        self._calls: list[deque[tuple[Round, Order]]] = [deque() for _ in self.shares]
+        self._attributes: dict[str, list[Any]] = {}  # What `set_attr` gave each env.
+        self._have_old_attributes: set[int] = set()  # The replacements that a `set_attr` has missed.
         try:
-            self._factories = Factories(job.tasks.factories)
-            self._factories.freeze(pickle_registry(), for_child=False)
-            self._seats = [self._launch(index, 0) for index in range(self._actors.count)]
-            self.survey = self._first_survey()
-        except BaseException:
+            self._supervisor.start(slots=2, any_bounds=False)
+            self.survey: Survey = self._first_survey()
+        except BaseException as error:
+            if isinstance(error, ImportError):
+                error.msg = f"{error.msg} on a Ray node. {MISSING_MODULE}"
             self.close()
             raise
 
-    def _launch(self, index: int, restarts: int) -> Seat:
-        actor = self._actors.launch(index)
-        job = dataclasses.replace(self._job, num_envs=len(self._shares[index]))
-        pickled = pickling.dumps((self._factories, job))
-        own = {
-            name: [values[env] for env in self._shares[index]] for name, values in self._attributes.items()
-        }
-        starting = actor.handle.start.remote(pickled, (index, actor.generation), pickling.dumps(own))
-        return Seat(actor, restarts, starting)
-
     def _first_survey(self) -> Survey:
-        while not (found := self.gather({seat: seat.starting for seat in self._seats})):
+        while not (found := self.gather(self.ask(self.ready(), "survey"))):
             pass
         return next(iter(found.values()))
 
-    def ready(self) -> list[Seat]:
+    def ready(self) -> list[int]:
         """The actors that can take work. It waits only if there are none."""
-        timeout = 0.0
-        while True:
-            starting = {seat.starting: seat for seat in self._seats if seat.starting is not None}
-            if starting:
-                done, _ = ray.wait(list(starting), num_returns=len(starting), timeout=timeout)
-                for seat in self.gather({starting[call]: call for call in done}):
-                    seat.starting = None
-            if seats := [seat for seat in self._seats if seat.starting is None]:
-                self._placement.found_room()
-                return seats
-            self._placement.check_room()
-            timeout = 0.5
+        self._take_replies(timeout=0)
+        while not (actors := self._available()):
+            self._take_replies(SLICE)
+        return actors
 
-    def begin(self, behaviour: Behaviour) -> dict[Seat, Any]:
-        shared = ray.put(behaviour)
-        return {seat: seat.handle.collect.remote(shared) for seat in self.ready()}
+    def _available(self) -> list[int]:
+        return list(filter(self._supervisor.is_available, range(len(self.shares))))
 
-    def wait(self, round: dict[Seat, Any]) -> None:
+    def ask(self, actors: Iterable[int], method: str, *arguments: Any) -> Round:
+        """Call a method of each one's `Member`, after the calls that it has already."""
+        round = Round(set())
+        pickled = pickling.dumps(arguments)
+        for actor in actors:
+            self._add_call(round, actor, method, pickled)
+        return round
+
+    def _add_call(self, round: Round, actor: int, method: str, pickled: bytes) -> None:
+        if not self._supervisor.is_available(actor):
+            return
+        if actor in self._have_old_attributes:
+            self._have_old_attributes.remove(actor)
+            attributes = self._supervisor.histories[actor].attributes[_ATTRIBUTES]
+            self._add_order(Round(set()), actor, request("set", [actor], _ATTRIBUTES, [attributes]))
+        round.awaited.add(actor)
+        arguments = pickling.dumps_reply(((method, pickled), {}))
+        self._add_order(round, actor, request("call", [actor], "answer", arguments))
+
+    def _add_order(self, round: Round, actor: int, order: Order) -> None:
+        self._calls[actor].append((round, order))
+        if len(self._calls[actor]) == 1:
+            self._supervisor.submit({LANES * actor: order})
+
+    def gather(self, round: Round) -> dict[int, Any]:
+        """Return the results by actor. An error in an env or a network is raised."""
+        while round.awaited:
+            self._take_replies(SLICE)
+        for result in round.results.values():
+            if isinstance(result, Failure):
+                raise result.exception()
+        return dict(sorted(round.results.items()))
+
+    def _take_replies(self, timeout: float) -> None:
+        self._backend.needs_room = not self._available()
+        replies = self._supervisor.wait(every=False, timeout=timeout, once=True) or {}
+        for lane, message in replies.items():
+            actor = lane // LANES
+            calls = self._calls[actor]
+            round, _ = calls.popleft()
+            if calls:
+                self._supervisor.submit({lane: calls[0][1]})
+            if actor in round.awaited:
+                round.awaited.remove(actor)
+                (pickled,) = pickling.loads(message)
+                round.results[actor] = pickling.loads(pickled)
+        for actor, calls in enumerate(self._calls):
+            if calls and not self._supervisor.is_available(actor):
+                for round, _ in calls:
+                    round.awaited.discard(actor)
+                self._calls[actor] = deque([calls[0]])  # The supervisor repeats that on the replacement.
+
+    def begin(self, behaviour: Behaviour) -> Round:
+        return self.ask(self.ready(), "collect", behaviour)
+
+    def wait(self, round: Round) -> None:
         """An actor takes its calls in turn, so one about its envs waits for its rollouts anyway."""
 
-    def finish(self, round: dict[Seat, Any]) -> list[Collected]:
-        return list(self.gather(round).values())
+    def finish(self, round: Round) -> list[Collected]:
+        collected = list(self.gather(round).values())
+        if learned := [own for each in collected for own in each.learned if own]:
+            self._remember("learned_moments", [pooled(learned)] * self.num_envs)
+        return collected
+
+    def set_attr(self, name: str, values: list[Any]) -> None:
+        self.ask_envs("set_attr", lambda share: (name, values[share.start : share.stop]), {})
+        self._remember(name, values)
+        self._have_old_attributes |= set(range(len(self.shares))) - set(self._available())
+
+    def _remember(self, name: str, values: list[Any]) -> None:
+        """An actor that is replaced sets this attribute of its envs."""
+        self._attributes[name] = values
+        for history, share in zip(self._supervisor.histories, self.shares):
+            own = {key: each[share.start : share.stop] for key, each in self._attributes.items()}
+            history.attributes[_ATTRIBUTES] = pickling.dumps(own)
+
+    def ask_envs(
+        self, method: str, arguments: Callable[[range], tuple[Any, ...]], keywords: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """Call a method of each actor's vector env, with the `arguments` for its share. Join the results."""
+        round = Round(set())
+        pickles = [pickling.dumps((method, arguments(share), keywords)) for share in self.shares]
+        for actor, pickled in enumerate(pickles):
+            self._add_call(round, actor, "ask_envs", pickled)
+        return tuple(value for own in self.gather(round).values() for value in own or ())
 
     def resting_envs(self) -> "CrewEnvs":
         return CrewEnvs(self)
@@ -179,65 +196,13 @@ class Crew:
     def lend_envs(self) -> NoReturn:
         raise NotImplementedError("the envs are on the actors")
 
-    def ask_envs(
-        self, method: str, arguments: Callable[[Any], tuple[Any, ...]], keywords: dict[str, Any]
-    ) -> tuple[Any, ...]:
-        """Call a method of each actor's vector env, with the `arguments` for its share. Join the results."""
-        calls = {}
-        for seat in self._seats:
-            pickled = pickling.dumps((arguments(self._shares[seat.actor.index]), keywords))
-            calls[seat] = seat.handle.ask_envs.remote(method, pickled)
-        return tuple(value for own in self.gather(calls).values() for value in pickling.loads(own) or ())
-
-    def set_attr(self, name: str, values: list[Any]) -> None:
-        self._attributes[name] = values
-        self.ask_envs("set_attr", lambda share: (name, [values[env] for env in share]), {})
-
-    def gather(self, calls: dict[Seat, Any]) -> dict[Seat, Any]:
-        """Return the results of the actors that are not lost. An error in an env or a network is raised."""
-        results = {}
-        for seat, call in calls.items():
-            if seat not in self._seats:
-                continue
-            try:
-                while seat.starting is not None and not ray.wait([call], timeout=0.5)[0]:
-                    self._placement.check_room()
-                results[seat] = result = ray.get(call)
-                if isinstance(result, Collected) and any(result.learned):
-                    self._attributes["learned_moments"] = [pooled(result.learned)] * self.num_envs
-            except ray.exceptions.RayTaskError as error:
-                if isinstance(error.cause, ImportError):
-                    raise ImportError(f"{error.cause} on a Ray node. {MISSING_MODULE}") from error
-                if not isinstance(error.cause, WorkerError | WaitTimeout | ray.exceptions.RayError):
-                    raise error.cause from error
-                self._replace(seat, error.cause)
-            except ray.exceptions.RayError as error:
-                self._replace(seat, error)
-        return results
-
-    def _replace(self, seat: Seat, error: BaseException) -> None:
-        index = seat.actor.index
-        loss, kind = self._actors.lose(seat.actor, f"actor {index}", error)
-        self._seats.remove(seat)
-        if kind != "failure":
-            self._seats.append(self._launch(index, seat.restarts))
-        elif seat.restarts < self._max_restarts:
-            logger.warning("restart %d of %d: %s", seat.restarts + 1, self._max_restarts, loss)
-            self._seats.append(self._launch(index, seat.restarts + 1))
-        elif self._seats:
-            logger.warning("going on with %d actors: %s", len(self._seats), loss)
-        else:
-            loss.add_note(f"No actor is left, and max_actor_restarts={self._max_restarts} is spent.")
-            raise loss from error
-        self._seats.sort(key=lambda each: each.actor.index)
-
     def close(self) -> None:
-        self._seats = []
-        self._actors.close(CLOSE_SECONDS)
+        """A member's `close` is that of all its envs, each of which has its own time."""
+        self._supervisor.close(CLOSE_SECONDS * (len(self.shares[0]) + 3))
 
 
 class CrewEnvs:
-    """`run.envs` on Ray. The envs of an actor that is lost meanwhile give no result."""
+    """`run.envs` on Ray. The envs of an actor that is lost, or is being replaced, give no result."""
 
     def __init__(self, crew: Crew) -> None:
         self._crew = crew

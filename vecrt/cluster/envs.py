@@ -1,12 +1,12 @@
 """`AsyncVectorEnv`, `Pool` and `AsyncPool` with their workers on Ray actors."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from vecrt.cluster.actors import MISSING_MODULE
 from vecrt.cluster.backend import RayBackend
-from vecrt.cluster.placement import Needs
+from vecrt.cluster.placement import Needs, Placement
 from vecrt.supervisor.options import Options
 from vecrt.vector.async_pool import AsyncPool
 from vecrt.vector.base import Base
@@ -24,16 +24,10 @@ class _OnRay(Base):
             raise TypeError(f"`{name}` has no meaning on Ray: pass num_actors and cpus_per_actor")
         names = [field.name for field in dataclasses.fields(Needs) if field.name in keywords]
         self._needs = Needs(num_actors, **{name: keywords.pop(name) for name in names})
-        self._is_direct, self._ports = keywords.pop("direct", True), keywords.pop("ports", None)
-        ports = self._ports
-        if ports is not None and not (
-            isinstance(ports, Sequence) and ports and all(isinstance(x, int) and 0 < x < 2**16 for x in ports)
-        ):
-            raise ValueError(f"`ports` must be a list or range of port numbers, got {ports!r:.80}")
         return keywords
 
     def _backend(self, factories: list[Factory], options: Options) -> RayBackend:
-        return RayBackend(factories, options, self._needs, self._first_ready, self._is_direct, self._ports)
+        return RayBackend(Placement(self._needs, len(factories)), factories, options, self._first_ready)
 
     def _open(self, factories: list[Factory], options: Options, slots: int) -> None:
         try:
@@ -54,6 +48,7 @@ class RayVectorEnv(_OnRay, AsyncVectorEnv):
         runtime_env: Ray's, for the actors.
         placement_timeout: Seconds to wait for room, at the start and after a node is lost. 10 by default.
         direct: False sends steps through Ray calls, and opens no port.
+        encrypt: False leaves the direct connection unencrypted, for large observations on a trusted network.
         ports: Those on which actors may listen for the direct connection. By default any.
 
     The other keywords are those of `AsyncVectorEnv`, but for `num_workers` and `caller_steps`.

@@ -11,19 +11,19 @@ import ray
 
 from vecrt.board.protocol import FAILED, LaneMap, Order, Reply, lanes_of
 from vecrt.cluster import direct
-from vecrt.cluster.actors import CLEAN_START, Resident, users_variables
+from vecrt.cluster.messages import CLOSED, Request
+from vecrt.cluster.variables import users_variables, uses_tls
 from vecrt.cluster.wire import Wires
+from vecrt.supervisor import inline
 from vecrt.supervisor.local import LocalBackend
+from vecrt.system import native
 from vecrt.system.clock import SLICE
 
 _NO_ORDER = Order(observes=False)
+CLEAN_START = "forkserver" if "forkserver" in native.START_METHODS else "spawn"  # An actor has Ray's threads.
 
 
-def uses_tls() -> bool:
-    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
-
-
-class Host(Resident):
+class Host:
     """Its workers and lanes count from 0.
 
     `setup` is unpickled by the first `exchange`, which then has any error.
@@ -38,7 +38,11 @@ class Host(Resident):
         self._epoch = 0
         self._next_inspection = 0.0
 
+    def node(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
     def _open(self) -> None:
+        inline.InlineWorker.may_use_alarm = True
         shares, options, cores = pickle.loads(self._setup)
         # Only a process of its own can be timed out, recycled, or given threads or variables.
         is_apart = shares[1:] or options.step_timeout or options.recycles or options.threads_per_worker
@@ -52,43 +56,53 @@ class Host(Resident):
             self._backend = LocalBackend(shares, options, cores, is_dedicated=True)
         self._lanes = LaneMap(self._backend.spans)
 
-    def exchange(self, request: bytes) -> list[Any]:
-        """Pass on orders, and return the replies as frames: `every` one or the first, or those within
-        `patience`.
-
-        A new `epoch` follows an interrupt in the driver, which then expects one reply from every lane.
-        """
-        epoch, starts, plan, orders, every, patience = pickle.loads(request)
-        if self._backend is None:
-            self._open()
-        backend, running, replies = self._backend, self._running, {}
-        if plan is not None:
-            self._wires = Wires(backend.open_board(pickle.loads(plan)), backend.spans)
-        for worker in starts:
-            backend.start(worker)
-            self._started.update(lanes_of(worker))
-            for lane in [lane for lane in running if self._lanes.worker_of(lane) == worker]:
-                del running[lane]
-        if epoch != self._epoch:
-            self._epoch, owing = epoch, backend.owing()
-            running.clear()
-            running.update(dict.fromkeys(self._started, _NO_ORDER))
-            replies = dict.fromkeys(running.keys() - owing - {order[0] for order in orders}, 0)
-        self._pass_on(orders)
-        deadline = monotonic() + patience
-        while len(replies) < len(running) and (every or not replies):
-            for lane, reply in backend.wait(every, min(SLICE, patience)).items():
-                replies[lane] = reply
-                every = every and type(reply) is not Reply
-            if monotonic() > deadline:
-                break
+    def exchange(self, message: bytes) -> list[Any]:
+        """Return the frames of the reply."""
+        fields = pickle.loads(message)
+        if isinstance(fields, float):
+            self._close(grace=fields)
+            return [CLOSED]
+        request = Request(*fields)
+        self._prepare(request)
+        replies = self._begin_epoch(request) if request.epoch != self._epoch else {}
+        self._pass_on(request.orders)
+        self._wait(request, replies)
         frames: list[Any] = []
         packed = [self._pack(lane, reply, frames) for lane, reply in replies.items()]
         inspected = None
-        if starts or monotonic() > self._next_inspection:
+        if request.starts or monotonic() > self._next_inspection:
             self._next_inspection = monotonic() + SLICE
-            inspected = [backend.inspect(worker) for worker in range(len(backend.spans))]
-        return [pickle.dumps((epoch, packed, inspected), pickle.HIGHEST_PROTOCOL), *frames]
+            inspected = [self._backend.inspect(worker) for worker in range(len(self._backend.spans))]
+        return [pickle.dumps((request.epoch, packed, inspected), pickle.HIGHEST_PROTOCOL), *frames]
+
+    def _prepare(self, request: Request) -> None:
+        if self._backend is None:
+            self._open()
+        if request.plan is not None:
+            self._wires = Wires(self._backend.open_board(pickle.loads(request.plan)), self._backend.spans)
+        for worker in request.starts:
+            self._backend.start(worker)
+            self._started.update(lanes_of(worker))
+            for lane in [lane for lane in self._running if self._lanes.worker_of(lane) == worker]:
+                del self._running[lane]
+
+    def _begin_epoch(self, request: Request) -> dict[int, Any]:
+        """Returns an empty reply for each lane that would otherwise give none."""
+        self._epoch = request.epoch
+        owing = self._backend.owing()
+        self._running = dict.fromkeys(self._started, _NO_ORDER)
+        ordered = {lane for lane, _, _ in request.orders}
+        return dict.fromkeys(self._running.keys() - owing - ordered, 0)
+
+    def _wait(self, request: Request, replies: dict[int, Any]) -> None:
+        every, deadline = request.every, monotonic() + request.patience
+        while len(replies) < len(self._running) and (every or not replies):
+            for lane, reply in self._backend.wait(every, min(SLICE, request.patience)).items():
+                replies[lane] = reply
+                if type(reply) is Reply:  # The driver should hear of a failure at once.
+                    every = False
+            if monotonic() > deadline:
+                return
 
     def _pass_on(self, orders: list[tuple[int, tuple[Any, ...], bytes | None]]) -> None:
         new: dict[int, Order] = {}
@@ -121,12 +135,12 @@ class Host(Resident):
         """`exchange` as a Ray call."""
         return list(map(bytes, self.exchange(request)))
 
-    def listen(self, ports: Sequence[int] | None) -> direct.Invitation | str:
+    def listen(self, ports: Sequence[int] | None, shown: bytes, encrypts: bool) -> direct.Invitation | str:
         """Returns the reason, if it cannot."""
-        if uses_tls():
-            return "Ray's TLS is on"
+        if uses_tls() and not encrypts:
+            return "Ray's TLS is on, and `encrypt` is off"
         try:
-            self._listener = direct.Listener(ray.util.get_node_ip_address(), ports)
+            self._listener = direct.Listener(ray.util.get_node_ip_address(), ports, shown, encrypts)
         except OSError as error:
             return str(error)
         return self._listener.invitation
@@ -134,6 +148,7 @@ class Host(Resident):
     def serve(self) -> None:
         self._listener.serve(self.exchange)
 
-    def close(self, grace: float) -> None:
-        if self._backend:
-            self._backend.close(grace)
+    def _close(self, grace: float) -> None:
+        backend, self._backend = self._backend, None
+        if backend:
+            backend.close(grace)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,12 +35,17 @@ class Needs:
     resources: dict[str, float] | None = None
     runtime_env: dict[str, Any] | None = None
     placement_timeout: float = 10.0
+    direct: bool = True
+    encrypt: bool = True
+    ports: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         check_count("num_actors", self.num_actors, 1)
         for name in ("cpus_per_actor", "placement_timeout"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"`{name}` must be above 0, got {getattr(self, name)!r}")
+        if self.ports is not None and not _are_ports(self.ports):
+            raise ValueError(f"`ports` must be a list or range of port numbers, got {self.ports!r:.80}")
 
     @property
     def bundle(self) -> dict[str, float]:
@@ -53,6 +58,12 @@ class Needs:
 
     def fitting(self, amounts: dict[str, float], suffix: str = "") -> int:
         return min(int(amounts.get(name + suffix, 0) / amount + 1e-9) for name, amount in self.bundle.items())
+
+
+def _are_ports(ports: Any) -> bool:
+    if not isinstance(ports, Sequence) or not ports:
+        return False
+    return all(isinstance(port, int) and 0 < port < 2**16 for port in ports)
 
 
 def bundles(
@@ -76,7 +87,8 @@ class Placement:
 
     def __init__(self, needs: Needs, most: int) -> None:
         connect()
-        self._needs, self._job = needs, _job()
+        self.needs = needs
+        self._job = _job()
         self._packages = Packages(needs.runtime_env)
         self._deadline = time.monotonic() + needs.placement_timeout
         self._homeless_since: float | None = None
@@ -96,18 +108,18 @@ class Placement:
         return list(range(count))
 
     def _make_group(self, count: int) -> None:
-        self._group = placement_group([self._needs.bundle] * count, strategy="SPREAD")
+        self._group = placement_group([self.needs.bundle] * count, strategy="SPREAD")
         if not self._group.wait(max(_LAG_SECONDS, self._deadline - time.monotonic())):
             raise RuntimeError(self._no_room(f"{count} actors"))
 
     def _choose_count(self, most: int) -> int:
         def capacity() -> int:
             return min(
-                most, sum(self._needs.fitting(node["Resources"]) for node in ray.nodes() if node["Alive"])
+                most, sum(self.needs.fitting(node["Resources"]) for node in ray.nodes() if node["Alive"])
             )
 
         def free() -> int:
-            return min(capacity(), self._needs.fitting(ray.available_resources()))
+            return min(capacity(), self.needs.fitting(ray.available_resources()))
 
         had_to_wait = not capacity()
         if had_to_wait:  # A pending group makes an autoscaler add nodes. They tend to come together.
@@ -132,7 +144,7 @@ class Placement:
         def free() -> list[int]:
             amounts, indices = ray.available_resources(), range(self._group.bundle_count)
             rooms = [
-                self._needs.fitting(amounts, f"_group_{index}_{self._group.id.hex()}") for index in indices
+                self.needs.fitting(amounts, f"_group_{index}_{self._group.id.hex()}") for index in indices
             ]
             # The last bundles first, since the first is usually the caller's own.
             return [index for turn in range(max(rooms)) for index in reversed(indices) if rooms[index] > turn]
@@ -141,7 +153,7 @@ class Placement:
         if not _wait(lambda: len(free()) >= (wanted or 1), self._deadline):
             raise RuntimeError(
                 f"the enclosing placement group has no room for {wanted or 1} more actors of "
-                f"{self._needs.bundle}: its bundles are {self._group.bundle_specs}. Reserve "
+                f"{self.needs.bundle}: its bundles are {self._group.bundle_specs}. Reserve "
                 "vecrt.cluster.bundles(n), where n counts the actors of all vector envs in it, and give each "
                 "its num_actors"
             )
@@ -153,7 +165,7 @@ class Placement:
         return ray.is_initialized() and self._job == _job()
 
     def _no_room(self, what: str) -> str:
-        needs, available = self._needs, ray.available_resources()
+        needs, available = self.needs, ray.available_resources()
         free = {name: available.get(name, 0) for name in needs.bundle}
         return (
             f"after {needs.placement_timeout} s the cluster has no room for {what} of {needs.bundle}; "
@@ -164,7 +176,7 @@ class Placement:
 
     def launch(self, actor_class: Any, index: int, *args: Any) -> Any:
         """Start actor number `index`, as soon as its bundle has a node."""
-        needs = self._needs
+        needs = self.needs
         self._packages.renew()
         return actor_class.options(
             num_cpus=needs.cpus_per_actor,
@@ -178,7 +190,7 @@ class Placement:
         """Call this while waiting for a new actor. It raises once that has had no place for too long."""
         is_placed = placement_group_table(self._group)["state"] == "CREATED"
         # In a group that is not ours, something else may have taken the bundle.
-        patience = self._needs.placement_timeout + _START_SECONDS * is_placed
+        patience = self.needs.placement_timeout + _START_SECONDS * is_placed
         if is_placed and self._is_own:
             self._homeless_since = None
         elif self._homeless_since is None:

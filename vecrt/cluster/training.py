@@ -3,12 +3,13 @@
 import functools
 import math
 import os
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import ray
 
-from vecrt.cluster.crew import Crew, Seat
+from vecrt.cluster.crew import Crew
+from vecrt.cluster.member import Gradients
 from vecrt.cluster.placement import Needs
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.agents.minibatches import Summary
@@ -34,6 +35,9 @@ def train(
     resources: dict[str, float] | None = None,
     runtime_env: dict[str, Any] | None = None,
     placement_timeout: float = 10.0,
+    direct: bool = True,
+    encrypt: bool = True,
+    ports: Sequence[int] | None = None,
     **settings: Any,
 ) -> Agent:
     """`vecrt.learning.train`, which takes the `settings`, with `num_envs` divided among actors.
@@ -49,7 +53,17 @@ def train(
     if mode not in ("rollouts", "gradients"):
         raise ValueError(f"`mode` must be 'rollouts' or 'gradients', got {mode!r}")
     check_count("max_actor_restarts", max_actor_restarts, 0, optional=False)
-    needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources, runtime_env, placement_timeout)
+    needs = Needs(
+        num_actors=num_actors,
+        cpus_per_actor=cpus_per_actor,
+        gpus_per_actor=gpus_per_actor,
+        resources=resources,
+        runtime_env=runtime_env,
+        placement_timeout=placement_timeout,
+        direct=direct,
+        encrypt=encrypt,
+        ports=ports,
+    )
 
     def trainer(job: Job) -> Trainer:
         if mode == "rollouts":
@@ -74,53 +88,59 @@ class GradientTrainer(LaggingTrainer):
     def update(self) -> Update:
         agent, crew = self.agent, self._crew
         assert isinstance(agent, PPO)
-        behaviour = ray.put(agent.get_policy())
-        found = crew.gather({seat: seat.handle.collect_and_keep.remote(behaviour) for seat in crew.ready()})
-        if not found:
+        round = crew.ask(crew.ready(), "collect_and_keep", agent.get_policy())
+        collected = crew.finish(round)
+        if not collected:
             return Update([], {})
-        experiences = [each.experience for each in found.values()]
+        experiences = [each.experience for each in collected]
         summary = functools.reduce(Summary.merge, [each.samples for each in experiences])
         agent.before_update(experiences)
-        steps = agent.update_on(_Spread(crew, list(found), summary))
-        return Update(list(found.values()), agent.after_update(steps))
+        steps = agent.update_on(_Spread(crew, list(round.results), summary))
+        return Update(collected, agent.after_update(steps))
 
 
 class _Spread:
-    """`Batches` with a part of each on every actor. The mean of their gradients is weighted by their rows."""
+    """`Batches` with a part of each on every actor."""
 
-    def __init__(self, crew: Crew, seats: list[Seat], summary: Summary) -> None:
-        self._crew, self._seats, self.summary = crew, seats, summary
+    def __init__(self, crew: Crew, actors: list[int], summary: Summary) -> None:
+        self.summary = summary
+        self._crew = crew
+        self._actors = actors
 
     def shuffle(self, advantages: Moments, share: float) -> None:
-        for seat in self._seats:
-            seat.handle.shuffle.remote(advantages, share)
+        self._crew.gather(self._crew.ask(self._actors, "shuffle", advantages, share))
 
     def train(self, network: Architecture, step: Step) -> Losses | None:
-        weights = ray.put(network.get_weights())
-        parts = self._crew.gather({seat: seat.handle.gradients.remote(weights) for seat in self._seats})
-        self._seats = list(parts)
-        return self._apply(network, *zip(*filter(None, parts.values()))) if any(parts.values()) else None
+        found = self._crew.gather(self._crew.ask(self._actors, "gradients", network.get_weights()))
+        self._actors = list(found)
+        parts = [part for part in found.values() if part is not None]
+        return _apply(network, parts) if parts else None
 
-    @staticmethod
-    def _apply(network: Architecture, rows: Any, gradients: Any, losses: Any, buffers: Any) -> Losses:
-        shares = [count / sum(rows) for count in rows]
 
-        def mean(values: Any) -> Any:
-            return sum(share * value for share, value in zip(shares, values))
+def _apply(network: Architecture, parts: list[Gradients]) -> Losses:
+    """Take one step with the mean of the parts, in which each counts by its rows."""
+    total_rows = sum(part.rows for part in parts)
 
-        if changed := set().union(*buffers):
-            weights = network.get_weights()
-            for index in changed:
-                old = weights[index]
-                new = np.asarray(mean([own.get(index, old) for own in buffers]))
-                weights[index] = np.asarray(new if old.dtype.kind == "f" else new.round(), old.dtype)
-            network.set_weights(weights)
-        joined = [mean(arrays) for arrays in zip(*gradients)]
-        norm = math.sqrt(sum(float(np.square(array).sum()) for array in joined))
-        limit = network.network_parameters.max_grad_norm
-        network.apply_gradients(joined, limit / norm if limit is not None and norm > limit else 1.0)
-        totals, parts, _, extras = zip(*losses)
-        named = [
-            {name: mean([each[name] for each in dicts]) for name in dicts[0]} for dicts in (parts, extras)
-        ]
-        return Losses(mean(totals), named[0], norm, named[1])
+    def mean(values: Iterable[Any]) -> Any:
+        return sum(part.rows / total_rows * value for part, value in zip(parts, values))
+
+    def mean_by_name(dicts: list[dict[str, Any]]) -> dict[str, Any]:
+        return {name: mean(each[name] for each in dicts) for name in dicts[0]}
+
+    if changed := {index for part in parts for index in part.buffers}:
+        weights = network.get_weights()
+        for index in changed:
+            old = weights[index]
+            new = np.asarray(mean(part.buffers.get(index, old) for part in parts))
+            weights[index] = np.asarray(new if old.dtype.kind == "f" else new.round(), old.dtype)
+        network.set_weights(weights)
+    gradients = [mean(arrays) for arrays in zip(*[part.arrays for part in parts])]
+    norm = math.sqrt(sum(float(np.square(array).sum()) for array in gradients))
+    limit = network.network_parameters.max_grad_norm
+    network.apply_gradients(gradients, limit / norm if limit is not None and norm > limit else 1.0)
+    return Losses(
+        total=mean(part.losses.total for part in parts),
+        losses=mean_by_name([part.losses.losses for part in parts]),
+        gradient_norm=norm,
+        extras=mean_by_name([part.losses.extras for part in parts]),
+    )

@@ -52,12 +52,14 @@ class Recovery:
 
     Attributes:
         keeps_results: An env may be replaced, so every reply must be noted.
+        restarts_after_calls: An env that raises in a call is rebuilt, as one that raises in a step is.
         replacing: The workers that take one order at a time, until a new one has answered.
     """
 
     def __init__(self, backend: Backend, options: Options, pending: dict[int, Order]) -> None:
         self.board: Any = None
         self.histories = [restarts.History(env) for env in range(backend.spans[-1].stop)]
+        self.restarts_after_calls = False
         self.replacing: set[int] = set()
         self._backend = backend
         self._spans = backend.spans
@@ -137,7 +139,7 @@ class Recovery:
             lost=self._spans[worker] if raised.env is None else range(raised.env, raised.env + 1),
             suspects=[raised.env] if is_in_env else [],
             is_fatal=is_fatal,
-            is_restartable=is_fatal or is_in_env or is_before_call,
+            is_restartable=is_fatal or is_in_env or is_before_call or self.restarts_after_calls,
         )
 
     def restart(self, lane: int, failure: Failure, reply: Reply) -> bool:

@@ -34,7 +34,7 @@ from vecrt.worker.progress import CLOSE_SECONDS
 
 # For a worker that is replaced while its env lanes have orders. Nobody gets its reply.
 _ONLY_REBUILD = NOTHING._replace()
-_Fault = tuple[BaseException, str | None]  # An error, and the reason why it is fatal if it is.
+Fault = tuple[BaseException, str | None]  # An error, and the reason why it is fatal if it is.
 
 _supervisors: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
 
@@ -304,7 +304,7 @@ class Supervisor:
         return replies
 
     @staticmethod
-    def _worse(first: _Fault | None, second: _Fault | None) -> _Fault | None:
+    def _worse(first: Fault | None, second: Fault | None) -> Fault | None:
         return (first[0], first[1] or second[1]) if first and second else first or second
 
     def drain(self, timeout: float | None = None) -> bool:
@@ -320,7 +320,7 @@ class Supervisor:
         self.activity, self.is_in_doubt = None, False
         return True
 
-    def _recover(self, lane: int, reply: Reply) -> _Fault | None:
+    def _recover(self, lane: int, reply: Reply) -> Fault | None:
         """Restart what was lost, or return its error."""
         self.check_open()
         worker = self._lanes.worker_of(lane)
