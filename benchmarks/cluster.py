@@ -12,7 +12,7 @@ import ray
 from gymnasium import spaces
 
 import vecrt
-from benchmarks.report import Calls, compare, judge, run_parts, show
+from benchmarks.report import Calls, compare, judge, run_parts, show, spread
 from benchmarks.workloads import Replay, Sleeper, camera, cartpole, floats
 from vecrt import learning
 from vecrt.cli.timing import Stepper
@@ -25,6 +25,7 @@ from vecrt.learning.runs.trainers import Job, LaggingTrainer, LocalTrainer
 
 _ONE_EACH = 16  # Each actor is a process, so 256 would measure the lack of memory and cores.
 _STEPS = 60_000
+_WAYS = {"direct": {}, "clear": {"encrypt": False}, "calls": {"direct": False}}
 
 
 @ray.remote(num_cpus=0)
@@ -88,12 +89,16 @@ def lockstep() -> None:
     show(rates)
 
 
-def rollouts() -> None:
+def _trivial_job(num_envs: int) -> Job:
     parameters = learning.AgentParameters(
         algorithm=learning.PPOParameters(rollout_steps=64, epochs=1),
-        network_wrappers={"main": learning.NetworkParameters(batch_size=256 * 64)},
+        network_wrappers={"main": learning.NetworkParameters(batch_size=num_envs * 64)},
     )
-    job = Job(tasks=Tasks([cartpole]), architecture=Trivial, parameters=parameters, num_envs=256)
+    return Job(tasks=Tasks([cartpole]), architecture=Trivial, parameters=parameters, num_envs=num_envs)
+
+
+def rollouts() -> None:
+    job = _trivial_job(256)
 
     def local() -> Calls:
         trainer = LocalTrainer(job)
@@ -126,22 +131,26 @@ def nodes() -> None:
 
 
 def direct() -> None:
-    """Half a CPU for each actor lets both vector envs stand at once."""
+    """A quarter of a CPU for each actor lets all the vector envs stand at once."""
 
-    def on_ray(factories, is_direct: bool):
-        return lambda: Stepper(RayVectorEnv(factories, 2, cpus_per_actor=0.5, direct=is_direct))
+    def build(factories, where: str) -> Stepper:
+        if where == "local":
+            return Stepper(vecrt.AsyncVectorEnv(factories, num_workers=2))  # One for each actor.
+        return Stepper(RayVectorEnv(factories, 2, cpus_per_actor=0.25, **_WAYS[where]))
 
     with local_cluster(2):
-        for label, factories, target in (
-            ("CartPole x 64", [cartpole] * 64, 3),
-            ("Camera x 8", [camera] * 8, 2),
-        ):
-            local = functools.partial(vecrt.AsyncVectorEnv, factories, num_workers=2)  # One for each actor.
-            builders = {"direct": on_ray(factories, True), "calls": on_ray(factories, False)}
-            rates = compare({"local": lambda local=local: Stepper(local()), **builders}, rounds=11)
-            judge(f"{label} on 2 actors: direct / Ray calls", rates["direct"], rates["calls"], target)
-            if target == 3:
-                judge(f"{label} on 2 actors: direct / local", rates["direct"], rates["local"], 0.5)
+        for label, factories in (("CartPole x 64", [cartpole] * 64), ("Camera x 8", [camera] * 8)):
+            builders = {where: functools.partial(build, factories, where) for where in ("local", *_WAYS)}
+            rates = compare(builders, rounds=11)
+            is_small = factories[0] is cartpole
+            judge(
+                f"{label} on 2 actors: direct / local",
+                rates["direct"],
+                rates["local"],
+                0.5 if is_small else None,
+            )
+            judge(f"{label}: direct / Ray calls", rates["direct"], rates["calls"], 3 if is_small else 2)
+            judge(f"{label}: direct / encrypt=False", rates["direct"], rates["clear"])
             show(rates)
 
 
@@ -149,14 +158,28 @@ def costs() -> None:
     """The driver's CPU time, with Ray's and ZeroMQ's threads, for the estimates in the docs."""
     spaces_by_name = {"tiny": floats(4), "1 MB": spaces.Box(0, 255, (10**6,), np.uint8)}
     with local_cluster(4):
-        for (label, space), is_direct in itertools.product(spaces_by_name.items(), (True, False)):
-            runner = Stepper(RayVectorEnv([functools.partial(Replay, space)] * 4, 4, direct=is_direct))
+        for (label, space), way in itertools.product(spaces_by_name.items(), _WAYS):
+            runner = Stepper(RayVectorEnv([functools.partial(Replay, space)] * 4, 4, **_WAYS[way]))
             runner.run(0.5)
             cpu, start = time.process_time(), time.perf_counter()
             messages = runner.run(2) * (time.perf_counter() - start)
             each = (time.process_time() - cpu) / messages
-            print(f"4 x {label}, direct={is_direct}: CPU {each * 1e3:.3f} ms for an actor's step")
+            print(f"4 x {label}, {way}: CPU {each * 1e3:.3f} ms for an actor's step")
             runner.close()
+
+
+def driver() -> None:
+    """The driver's CPU time for an actor's training rollout of 64 envs and 64 steps. It learns nothing."""
+    job = _trivial_job(128)
+    with local_cluster(2), contextlib.closing(Crew(job, Needs(2), 0)) as crew:
+        behaviour = job.make_agent(crew.survey).get_policy()
+        found = []
+        for _ in range(6):
+            cpu = time.process_time()
+            rollouts = sum(len(crew.finish(crew.begin(behaviour))) for _ in range(10))
+            found.append(1e3 * (time.process_time() - cpu) / rollouts)
+    # The target is a third of what the same loop takes at commit 9d9a290.
+    print(f"The driver's CPU time for an actor's rollout: {spread(found[1:])} ms")
 
 
 def returns() -> None:
@@ -180,4 +203,4 @@ def _killing_midway(cluster: vecrt.cluster.LocalCluster) -> contextlib.AbstractC
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, lockstep, direct, rollouts, nodes, costs, returns)
+    run_parts(__doc__, lockstep, direct, rollouts, nodes, costs, driver, returns)

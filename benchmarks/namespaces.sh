@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Train on nodes that share neither a network stack nor /dev/shm, and cut one node's link midway.
+# The env's module is only in the driver's folder.
 # With the argument `kill`, kill that node's processes instead.
 # Needs root and iproute2. It runs in namespaces of its own, which have no route out and end with it.
 set -euo pipefail
@@ -25,6 +26,19 @@ wait_for() { # TEXT FILE
   timeout 120 bash -c 'until grep -qs "$0" "$1"; do sleep 0.5; done' "$@" || { cat ~/*.log; exit 1; }
 }
 
+mkdir ~/code
+cat >~/code/own_env.py <<'PYTHON'
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+
+class Pole(CartPoleEnv):
+    pass
+
+
+gymnasium.register("Pole-v0", "own_env:Pole", max_episode_steps=500)
+PYTHON
+
 workers/start.sh head 10.77.0.1 --num-cpus 0 --include-dashboard false "${store[@]}" >~/head.log 2>&1 &
 wait_for "Ray runtime started" ~/head.log
 for n in 2 3; do
@@ -34,13 +48,15 @@ for n in 2 3; do
   ip -n "node$n" address add "10.77.0.$n/24" dev eth0
   ip -n "node$n" link set eth0 up
   ip -n "node$n" link set lo up
-  ip netns exec "node$n" bash -c 'mount -t tmpfs tmpfs /dev/shm && mount -t tmpfs tmpfs ~/ray && exec "$@"' - \
+  ip netns exec "node$n" bash -c 'for own in /dev/shm ~/ray ~/code; do mount -t tmpfs tmpfs "$own"; done; exec "$@"' - \
     workers/start.sh join 10.77.0.1 --node-ip-address "10.77.0.$n" --num-cpus 1 "${store[@]}" >~/"$n.log" 2>&1 &
 done
 wait_for "Ray runtime started" ~/2.log
 wait_for "Ray runtime started" ~/3.log
 
-vecrt train CartPole-v1 --steps 80000 --ray 10.77.0.1:6379 --num-actors 2 --out ~/run >~/train.log 2>&1 &
+cd ~/code
+vecrt train own_env:Pole-v0 --steps 80000 --ray 10.77.0.1:6379 --working-dir . --num-actors 2 --out ~/run \
+  >~/train.log 2>&1 &
 trainer=$!
 wait_for format_version ~/run/run.json
 sleep 6
@@ -49,8 +65,9 @@ if [[ ${1:-} == kill ]]; then
 else
   ip link set link3 down
 fi
-echo "Took 10.77.0.3 away after $SECONDS s."
+taken=$SECONDS
+wait_for "was lost" ~/train.log
+echo "The run went on $((SECONDS - taken)) s after 10.77.0.3 was taken away. The target is 15 s."
 wait "$trainer" || { cat ~/train.log; exit 1; }
-grep "was lost" ~/train.log || { echo "Training ended before the loss, so this shows nothing."; exit 1; }
-echo "Training ended after $SECONDS s."
+grep "was lost" ~/train.log
 vecrt evaluate ~/run
