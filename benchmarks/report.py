@@ -39,12 +39,19 @@ def spread(values: Sequence[float], form: str = ".2f") -> str:
 
 
 def judge(
-    label: str, rates: Sequence[float], others: Sequence[float], target: float, most: bool = False
+    label: str,
+    rates: Sequence[float],
+    others: Sequence[float],
+    target: float | None = None,
+    most: bool = False,
 ) -> None:
     """Print the ratio of `rates` to `others`, which should be at least `target`, or at `most` that."""
+    ratios = spread([rate / other for rate, other in zip(rates, others)])
+    if target is None:
+        print(f"{label}: {ratios}")
+        return
     ratio = median_ratio(rates, others)
     met = ratio <= target if most else ratio >= target
-    ratios = spread([rate / other for rate, other in zip(rates, others)])
     print(f"{label}: {ratios}; target {target} or {'less' if most else 'more'}: {'met' if met else 'MISSED'}")
 
 
