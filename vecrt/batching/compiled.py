@@ -1,9 +1,12 @@
 """The compiled core, or None if it was not built or `VECRT_NO_CORE` is set."""
 
-import importlib
 import importlib.util
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
-_is_used = not os.environ.get("VECRT_NO_CORE") and importlib.util.find_spec("vecrt._core")
-core: Any = importlib.import_module("vecrt._core") if _is_used else None
+__all__ = ["core"]
+
+if TYPE_CHECKING or (not os.environ.get("VECRT_NO_CORE") and importlib.util.find_spec("vecrt._core")):
+    from vecrt import _core as core
+else:
+    core = None
