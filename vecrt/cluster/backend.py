@@ -15,7 +15,8 @@ import ray
 import zmq
 
 from vecrt.batching import pickling
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.board.protocol import LANES, LaneMap, Order, Reply, is_env_lane, lanes_of
 from vecrt.cluster import objects
 from vecrt.cluster.actors import Actors

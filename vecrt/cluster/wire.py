@@ -39,7 +39,7 @@ class Wire:
         # The other lane's cells go along. While it has an order, they are the same on both sides.
         cells = [column[as_slice(span)] for column in (board.tasks, board.slots, board.previous)]
         self._orders = [
-            _bytes(x) for x in (*cells, *[x[self._rows] for x in board.action_codes + board.action_cells])
+            _bytes(x) for x in (*cells, *[x[self._rows] for x in board.actions.codes + board.actions.cells])
         ]
         self._seconds = board.seconds[own]
         self._info_sizes = board.info_sizes

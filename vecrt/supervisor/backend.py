@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from vecrt.batching import pickling
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.board.protocol import Order
 from vecrt.supervisor.options import Options
 from vecrt.worker.factories import Factories, Factory

@@ -11,7 +11,8 @@ from time import monotonic
 
 import numpy as np
 
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.system.mailbox import Mailbox
 from vecrt.worker import progress
 from vecrt.worker.errors import CutOff

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_of
 from vecrt.supervisor.backend import Share, divide, shares_of
 from vecrt.supervisor.inline import InlineWorker

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from vecrt.batching import spaces
 from vecrt.batching.padding import PaddingPlan, Space, plan_padding, with_label
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.supervisor.options import Options
 from vecrt.system import native
 from vecrt.worker.building import Description

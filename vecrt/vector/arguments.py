@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecrt.batching import arrays, pickling
-from vecrt.board.board import Plan
+from vecrt.board.plan import Plan
 from vecrt.worker.factories import Factory
 
 Indices = int | Iterable[int] | None

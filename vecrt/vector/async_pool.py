@@ -115,7 +115,7 @@ class HeldEnv:
         self._check_usable()
         if self._needs_reset:
             raise ResetNeeded(f"reset env {self.index} first: {self._needs_reset}")
-        packed = self._envs._board.pack_action(action)
+        packed = self._envs._board.actions.pack(action)
         self._needs_reset = "its last step did not finish"
         result = await self._ask(Verb.STEP, packed)
         _, _, terminated, truncated, _ = result

@@ -127,10 +127,10 @@ class Dispatcher:
 
     def put_actions(self, actions: Any, rows: RowIndex, count: int) -> Payloads:
         """Put the actions of `count` rows on the board, and return those that do not fit there."""
-        sent = self._board.put_actions(actions, rows, count)
+        sent = self._board.actions.put(actions, rows, count)
         if not sent:
             return {}
-        return self._board.divide_sent(sent, row_numbers(self.envs_of(rows)).tolist())
+        return self._board.actions.divide_sent(sent, row_numbers(self.envs_of(rows)).tolist())
 
     def send_all(
         self,
@@ -176,9 +176,9 @@ class Dispatcher:
         If there is nothing to add to the results, they come as the user gets them.
         """
         board, rows = self._board, self._all_rows
-        sent = board.put_actions(actions, rows, board.size)
+        sent = board.actions.put(actions, rows, board.size)
         if sent or self._pinned or self._next_slots:
-            self.send_all(STEP, board.divide_sent(sent, range(self.count)))
+            self.send_all(STEP, board.actions.divide_sent(sent, range(self.count)))
             return self._read_all(self.wait_for_all() or {})
         self._supervisor.is_in_doubt = True
         last = self._slot

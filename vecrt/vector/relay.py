@@ -29,7 +29,7 @@ class Verb(enum.Enum):
     """The task pickles each argument itself, since it may change the original before the relay gets to it."""
 
     RESET = enum.auto()  # With the result of `_reset_payloads`.
-    STEP = enum.auto()  # With the result of `pack_action`.
+    STEP = enum.auto()  # With the result of `ActionArea.pack`.
     CALL = enum.auto()  # With the result of `_call_order`.
     CANCEL = enum.auto()  # The env's present step or reset. Only this overtakes the env's other commands.
     RELEASE = enum.auto()
@@ -134,7 +134,7 @@ class Relay:
             self._finish(command.env, error=error)
 
     def _start_step(self, env: int, action: bytes) -> None:
-        self._pool._board.mark_packed(env)
+        self._pool._board.actions.mark_packed(env)
         self._payloads[env] = action
         self._tasks[env] = protocol.STEP_ONLY
 

@@ -19,7 +19,8 @@ import multiprocess
 import multiprocess.util
 import psutil
 
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family

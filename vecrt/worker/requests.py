@@ -10,7 +10,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecrt.batching import pickling
 from vecrt.batching.records import InfoWriter
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
+from vecrt.board.plan import Plan
 from vecrt.board.protocol import Replacement
 from vecrt.system.offspring import Family
 from vecrt.worker import progress

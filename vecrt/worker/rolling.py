@@ -182,8 +182,8 @@ class Roller:
         return batch
 
     def send(self, batch: Batch, actions: Any, wanted: np.ndarray | None) -> None:
-        sent = self._board.put_actions(actions, self._rows, self._size)
-        self._start(self._step_task, self._board.divide_sent(sent, self._group.span) if sent else {})
+        sent = self._board.actions.put(actions, self._rows, self._size)
+        self._start(self._step_task, self._board.actions.divide_sent(sent, self._group.span) if sent else {})
         if self._board.plan.replaces:
             self._write_checkpoint()
 

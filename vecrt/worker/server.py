@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from vecrt.batching import pickling
-from vecrt.board.board import Board, Plan
+from vecrt.board.board import Board
 from vecrt.board.journal import Journal
+from vecrt.board.plan import Plan
 from vecrt.board.protocol import FAILED, LANES, LEAVE, MOSTLY_WAITS, SIZE_SHIFT
 from vecrt.system import native
 from vecrt.system.mailbox import Mailbox, PrivateMailbox

@@ -13,7 +13,8 @@ from vecrt.batching import events, pickling
 from vecrt.batching.compiled import core
 from vecrt.batching.records import InfoWriter
 from vecrt.board import protocol
-from vecrt.board.board import ACTION_DTYPES, Board, Rows
+from vecrt.board.actions import DTYPES
+from vecrt.board.board import Board, Rows
 from vecrt.sensing import in_place
 from vecrt.worker import progress
 from vecrt.worker.kinds import Batched, Result, Slot, with_observations
@@ -57,14 +58,16 @@ class BoardPart:
         board, rows, envs = self.board, self.rows, protocol.as_slice(self.span)
         actions = [
             [cells[rows], codes[rows], np.array(getattr(leaf, "shape", ()), np.intp)]
-            for cells, codes, leaf in zip(board.action_cells, board.action_codes, board.action_layout.leaves)
+            for cells, codes, leaf in zip(
+                board.actions.cells, board.actions.codes, board.action_layout.leaves
+            )
         ]
         fixed = [leaf[:, rows] for leaf in board.leaves]
         ragged = [[values, rows.start] for values in self.ragged]
         return (
             board.layout.build(board.layout.interleave(fixed, ragged)),
             board.action_layout.build(actions),
-            ACTION_DTYPES,
+            DTYPES,
             board.columns["rewards"][:, rows],
             tuple(board.columns[name][:, rows] for name in _FLAGS),
             board.infos[:, rows],
@@ -116,7 +119,7 @@ class TaskRunner:
             return
         tasks, cells, seconds = self._tasks, self._cells, self._part.seconds
         before = perf_counter()
-        self._actions = self._board.get_like_actions(self._part.rows) if len(places) > 1 else []
+        self._actions = self._board.actions.get_if_alike(self._part.rows) if len(places) > 1 else []
         for index in places:
             if tasks[index]:
                 cells[INDEX] = index
@@ -147,7 +150,7 @@ class TaskRunner:
             actions, at = self._actions, record.row - self._part.rows.start
         else:
             payload = self._work.payloads.get(self._span[record.index])
-            actions, at = self._board.get_actions(record.rows, payload), 0
+            actions, at = self._board.actions.get(record.rows, payload), 0
         if record.in_place:
             return self._drawing(record, record.kind.step, self._board.action_layout, actions, at)
         return record.kind.step(self._board.action_layout, actions, at)
