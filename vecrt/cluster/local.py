@@ -15,7 +15,7 @@ import ray
 from ray._private import ray_constants
 from ray.cluster_utils import reset_auth_token_state
 
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 
 
 class LocalCluster:

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from vecrt.cluster.connection import connect
 from vecrt.cluster.packages import Packages
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 from vecrt.worker.errors import WorkerError
 
 _LAG_SECONDS = 1.0  # Ray's count of what is free follows a change within this.

@@ -19,7 +19,7 @@ from vecrt.learning.architecture import Architecture, Losses, Step
 from vecrt.learning.runs import training
 from vecrt.learning.runs.parts import Envs
 from vecrt.learning.runs.trainers import Job, LaggingTrainer, Trainer, Update
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 
 
 def train(

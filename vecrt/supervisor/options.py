@@ -1,7 +1,6 @@
 """The keywords that every vector class takes, checked before anything starts."""
 
 import dataclasses
-import difflib
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +11,8 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from vecrt.batching.spaces import ObservationMode
+from vecrt.supervisor.checks import check_count, hint_for
 from vecrt.system import native
-
-
-def check_count(name: str, value: Any, least: int, optional: bool = True) -> None:
-    if value is None and optional:
-        return
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
-        raise ValueError(f"`{name}` must be an integer of at least {least}, got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +44,8 @@ class Options:
     @classmethod
     def of(cls, **keywords: Any) -> "Options":
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - known:
-            close = difflib.get_close_matches(name, known, 1)
-            raise TypeError(
-                f"unexpected keyword argument {name!r}" + "".join(f"; did you mean {x!r}?" for x in close)
-            )
+        if unknown := sorted(keywords.keys() - known):
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}; {hint_for(unknown[0], known)}")
         mode = AutoresetMode(keywords.pop("autoreset_mode", cls.autoreset_mode))
         if type(keywords.get("device")).__name__ == "device":  # Of torch, which a Ray actor need not have.
             keywords["device"] = str(keywords["device"])
@@ -64,6 +54,12 @@ class Options:
         return cls(autoreset_mode=mode, **keywords)
 
     def __post_init__(self) -> None:
+        self._check_choices()
+        self._check_padding()
+        self._check_numbers()
+        self._check_workers()
+
+    def _check_choices(self) -> None:
         mode = self.observation_mode
         if isinstance(mode, tuple) and len(mode) == 2:
             if not all(isinstance(space, Space) for space in mode):
@@ -87,7 +83,8 @@ class Options:
             raise TypeError(
                 f"`device` must be a name such as 'cuda', a torch.device or None, got {self.device!r}"
             )
-        self._check_padding()
+
+    def _check_numbers(self) -> None:
         timeout = self.step_timeout
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise ValueError(f"`step_timeout` must be a positive number of seconds or None, got {timeout!r}")
@@ -101,6 +98,8 @@ class Options:
             raise ValueError(f"`max_concurrency` must be an integer or None, got {type(limit)}.")
         if limit is not None and limit < 1:
             raise ValueError(f"`max_concurrency` must be a positive or None, got {limit}.")
+
+    def _check_workers(self) -> None:
         if self.worker_init is not None and not callable(self.worker_init):
             raise TypeError(
                 f"`worker_init` must be a function of the worker's number, got {self.worker_init!r:.80}"

@@ -14,7 +14,7 @@ from vecrt.acting.episode import Episode, Scenario
 from vecrt.acting.loop import act_until_done
 from vecrt.acting.policy import AnyPolicy, check_policy
 from vecrt.board import protocol
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices
 from vecrt.vector.base import Base, supervised

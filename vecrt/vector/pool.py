@@ -14,7 +14,8 @@ from vecrt.batching.batch import Batch, StepResult, row_numbers
 from vecrt.batching.rollouts import Rollout
 from vecrt.board import reading
 from vecrt.board.protocol import PAUSE, RESET, RESTORE, STEP, Order, lane_of_env
-from vecrt.supervisor.options import Options, check_count
+from vecrt.supervisor.checks import check_count
+from vecrt.supervisor.options import Options
 from vecrt.system.clock import SLICE, RunningClock
 from vecrt.vector import arguments
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds

@@ -13,8 +13,9 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
 
 from vecrt.supervisor.backend import divide
+from vecrt.supervisor.checks import check_count
 from vecrt.supervisor.local import count_workers
-from vecrt.supervisor.options import Options, check_count
+from vecrt.supervisor.options import Options
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.worker.factories import Factory
 

@@ -20,7 +20,7 @@ from vecrt.batching.batch import RowIndex
 from vecrt.batching.rollouts import Rollout
 from vecrt.board import protocol
 from vecrt.board.board import Board
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 from vecrt.supervisor.recovery import Referee
 from vecrt.supervisor.supervisor import Supervisor
 from vecrt.vector import arguments

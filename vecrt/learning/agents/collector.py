@@ -17,7 +17,7 @@ from vecrt.batching import events
 from vecrt.batching.layout import Layout
 from vecrt.batching.masks import MaskReader
 from vecrt.batching.rollouts import Rollout
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 from vecrt.vector.base import Base, supervised
 from vecrt.vector.stepping import SteppedEnvs
 

@@ -18,7 +18,7 @@ from vecrt.learning.runs.parts import Envs, Parts, listed
 from vecrt.learning.runs.run import Loop, Run, saving_if_possible
 from vecrt.learning.runs.tasks import Tasks, spaces_of
 from vecrt.learning.runs.trials import MAX_STEPS, Trial, load_opponent, rank_of
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper, factory_for

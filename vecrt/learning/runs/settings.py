@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import difflib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from vecrt.learning.agents.dqn import DQN
 from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.agents.sac import SAC
 from vecrt.learning.parameters import AgentParameters, NetworkParameters
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count, hint_for
 
 _T = TypeVar("_T")
 
@@ -98,10 +97,9 @@ class Settings:
             given["hidden_sizes"] = [given["hidden_sizes"]]
         fields = [[each.name for each in dataclasses.fields(kind)] for kind in kinds]
         known = hyperparameter_names(agent)
-        for name in given.keys() - known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(known)}"
-            raise ValueError(f"{self.algo or agent.__name__} has no hyperparameter {name!r}; {hint}")
+        if unknown := sorted(given.keys() - known):
+            owner = self.algo or agent.__name__
+            raise ValueError(f"{owner} has no hyperparameter {unknown[0]!r}; {hint_for(unknown[0], known)}")
         for each in (each for kind in kinds for each in dataclasses.fields(kind)):
             is_switch = each.type in (bool, "bool")
             if isinstance(given.get(each.name), bool) and not is_switch:  # It would pass for 0 or 1.
@@ -138,7 +136,7 @@ def validated(kind: type[_T], values: Any) -> _T:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")
         if first["loc"]:
-            problem = f"`{first['loc'][0]}`: {problem}" + f", got {first['input']!r:.60}" * (
-                first["type"] != "missing"
-            )
+            problem = f"`{first['loc'][0]}`: {problem}"
+            if first["type"] != "missing":
+                problem += f", got {first['input']!r:.60}"
         raise ValueError(problem) from None

@@ -21,7 +21,7 @@ from vecrt.learning.runs.parts import Envs, Parts
 from vecrt.learning.runs.run import Callback, Loop
 from vecrt.learning.runs.trainers import Job, LocalTrainer, Trainer, on_one_machine
 from vecrt.learning.runs.versions import with_versions
-from vecrt.supervisor.options import check_count
+from vecrt.supervisor.checks import check_count
 from vecrt.vector.registry import Wrapper
 
 logger = logging.getLogger("vecrt")
