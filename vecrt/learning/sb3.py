@@ -1,5 +1,148 @@
-"""The public name of the adapter for Stable-Baselines3."""
+"""vecrt as a Stable-Baselines3 `VecEnv`."""
 
-from vecrt.adapters.sb3 import SubprocVecEnv
+import functools
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
+
+from vecrt.acting.counting import EpisodeCounter
+from vecrt.batching.batch import Batch, StepResult
+from vecrt.vector.arguments import check_factories
+from vecrt.vector.lockstep import AsyncVectorEnv
+from vecrt.vector.statistics import EpisodeStatistics
+from vecrt.worker import sb3_calls
+from vecrt.worker.factories import Factory
 
 __all__ = ["SubprocVecEnv"]
+
+
+class _Envs(AsyncVectorEnv):
+    _lists_infos = _any_bounds = True
+    reset_infos: dict[int, dict[str, Any]]
+    statistics: EpisodeStatistics | None = None
+
+    def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
+        return {"seed": seed, "options": options} if options else {"seed": seed}
+
+    def _result(self, batch: Batch) -> StepResult:
+        """A row that has ended gets the info of its last step, and that of its reset is set aside."""
+        self.reset_infos = {}
+        for row in np.flatnonzero(batch.terminated | batch.truncated).tolist():
+            after_reset = self.reset_infos[row] = batch.infos[row]
+            final_info = after_reset.pop("final_info", {})
+            batch.infos[row] = {**final_info, "terminal_observation": after_reset.pop("final_obs")}
+        if self.statistics:
+            self.statistics.add(batch)
+        return super()._result(batch)
+
+
+class SubprocVecEnv(VecEnv):
+    """Takes the place of Stable-Baselines3's class. Further keywords go to `vecrt.AsyncVectorEnv`."""
+
+    def __init__(self, env_fns: Iterable[Factory], start_method: str | None = None, **options: Any) -> None:
+        if options.get("device") is not None:
+            raise ValueError("Stable-Baselines3 takes NumPy batches: give `device` to its model instead")
+        self._envs = envs = _Envs(
+            [functools.partial(sb3_calls.make, factory) for factory in check_factories(env_fns)],
+            context=start_method,
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            **{"observation_mode": "different", **options},
+        )
+        if envs._plan.takes_turns:
+            envs.close()
+            raise ValueError(
+                "Stable-Baselines3 has every row act in each step, so it cannot play turn-based games"
+            )
+        self._width = envs.num_envs // len(envs.env_fns)  # An env's rows.
+        if envs._plan.kind == "rows":
+            # A `Monitor` cannot wrap such an env, and a `VecMonitor` counts the steps of absent agents too.
+            counter = EpisodeCounter(envs.num_envs, has_agents=True)
+            envs.statistics = EpisodeStatistics(counter, envs._flags, envs.num_envs)
+        self.waiting = False
+        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+        self.metadata = {**envs.metadata, **self.metadata}
+        del self.metadata["autoreset_mode"]
+
+    @property
+    def closed(self) -> bool:
+        return self._envs.closed
+
+    @property
+    def processes(self) -> list[Any]:
+        return self._envs.processes
+
+    def reset(self) -> Any:
+        if self.waiting:
+            self.step_wait()
+        seeds, options = self._seeds[:: self._width], self._options[:: self._width]
+        observations, infos = self._envs.reset(seed=seeds, options=options)
+        self.reset_infos = cast(Any, infos)
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._envs.step_async(actions)
+        self.waiting = True
+
+    def step_wait(self) -> VecEnvStepReturn:
+        self.waiting = False
+        infos: Any
+        observations, rewards, terminated, truncated, infos = self._envs.step_wait()
+        dones = terminated | truncated
+        for row, info in self._envs.reset_infos.items():
+            self.reset_infos[row] = info
+        for info, cut in zip(infos, (truncated & ~terminated).tolist()):
+            info["TimeLimit.truncated"] = cut
+        return observations, rewards, dones, infos
+
+    def close(self) -> None:
+        self.waiting = False
+        self._envs.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"The render mode is {self.render_mode}, but images need `rgb_array`.", stacklevel=2
+            )
+            return [None] * self.num_envs
+        return [image for image in self._envs.render() for _ in range(self._width)]
+
+    def _chosen(self, indices: VecEnvIndices) -> list[int]:
+        chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        return [range(self.num_envs)[row] // self._width for row in chosen]  # They may be negative.
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._envs.apply(functools.partial(sb3_calls.has, attr_name), None))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return list(self._envs.apply(functools.partial(sb3_calls.get, attr_name), self._chosen(indices)))
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        envs = self._chosen(indices)
+        self._envs.set_attr(attr_name, [value] * len(envs), envs)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return list(
+            self._envs.apply(
+                functools.partial(sb3_calls.call, method_name, method_args, method_kwargs),
+                self._chosen(indices),
+            )
+        )
+
+    def env_is_wrapped(
+        self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
+    ) -> list[bool]:
+        if wrapper_class is Monitor and self._envs.statistics:
+            return [True] * len(self._chosen(indices))
+        return list(
+            self._envs.apply(functools.partial(sb3_calls.is_wrapped, wrapper_class), self._chosen(indices))
+        )
