@@ -1,25 +1,17 @@
 """Many graphs in one set of arrays."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
+from vecrt.batching.arrays import map_tree
+
 # What packing evens out and `batch[i]` restores, as one integer per graph. The high byte is the
 # character code of the links' dtype.
 NO_EDGES, NO_LINKS, FLAT_NODES, FLAT_EDGES, FLAT_LINKS = 1, 2, 4, 8, 16
-
-
-def map_features(function: Callable[..., Any], *trees: Any) -> Any:
-    """Apply `function` to the arrays of features that are nested in dicts and tuples."""
-    first = trees[0]
-    if isinstance(first, dict):
-        return {key: map_features(function, *(tree[key] for tree in trees)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map_features(function, *parts) for parts in zip(*trees))
-    return None if first is None else function(*trees)
 
 
 def offsets_of(counts: Any) -> np.ndarray:
@@ -96,8 +88,8 @@ class GraphBatch:
         shift = node_offsets[:-1] - self.node_offsets[chosen]
         links += np.repeat(shift, 2 * np.diff(edge_offsets)).reshape(-1, 2)
         return GraphBatch(
-            map_features(lambda array: array.take(nodes, axis=0), self.nodes),
-            map_features(lambda array: array.take(edges, axis=0), self.edges),
+            map_tree(lambda array: array.take(nodes, axis=0), self.nodes),
+            map_tree(lambda array: array.take(edges, axis=0), self.edges),
             links,
             node_offsets,
             edge_offsets,
@@ -111,7 +103,7 @@ class GraphBatch:
         edge_span = slice(self.edge_offsets[index], self.edge_offsets[index + 1])
 
         def cut(features: Any, span: slice, flat: int) -> Any:
-            return map_features(lambda array: array[span].ravel() if flat else array[span], features)
+            return map_tree(lambda array: array[span].ravel() if flat else array[span], features)
 
         edges = None if form & NO_EDGES else cut(self.edges, edge_span, form & FLAT_EDGES)
         links = None
@@ -134,8 +126,8 @@ class GraphBatch:
             nodes += int(batch.node_offsets[-1])
             edges += len(batch.edge_links)
         return GraphBatch(
-            map_features(lambda *arrays: np.concatenate(arrays), *[batch.nodes for batch in batches]),
-            map_features(lambda *arrays: np.concatenate(arrays), *[batch.edges for batch in batches]),
+            map_tree(lambda *arrays: np.concatenate(arrays), *[batch.nodes for batch in batches]),
+            map_tree(lambda *arrays: np.concatenate(arrays), *[batch.edges for batch in batches]),
             links,
             np.concatenate(node_offsets),
             np.concatenate(edge_offsets),
@@ -154,8 +146,8 @@ class GraphBatch:
 
         graphs = np.arange(len(self))
         return PaddedGraphs(
-            map_features(lambda array: grow(array, num_nodes), self.nodes),
-            map_features(lambda array: grow(array, num_edges), self.edges),
+            map_tree(lambda array: grow(array, num_nodes), self.nodes),
+            map_tree(lambda array: grow(array, num_edges), self.edges),
             grow(self.edge_links, num_edges, num_nodes - 1),
             np.arange(num_nodes) < nodes,
             np.arange(num_edges) < edges,
@@ -165,9 +157,9 @@ class GraphBatch:
 
     def to_pyg(self) -> Any:
         """Return a `torch_geometric.data.Batch` that shares this batch's feature arrays."""
-        from vecrt.adapters.pyg import to_pyg
+        from vecrt.batching.pyg import to_pyg
 
-        return to_pyg(self)
+        return to_pyg(self.nodes, self.edges, self.edge_links, self.node_offsets, self.edge_offsets)
 
 
 def _ranges(offsets: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,1 +1,0 @@
-"""vecrt in the shapes that other libraries expect."""
