@@ -1,16 +1,14 @@
-"""The history of a run: kept in its checkpoint, and shown as CSV, for TensorBoard and as a curve."""
+"""The history of a run, which its checkpoint keeps."""
 
-import csv
 import functools
-import io
 import math
 from collections import defaultdict, deque
 from time import monotonic
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from vecrt.learning.agents.agent import State
+from vecrt.learning.runs import publishing
 from vecrt.learning.runs.folder import RunFolder
 from vecrt.learning.runs.scoring import SUCCESS, is_reported, mean_of
 from vecrt.learning.runs.settings import ALGORITHMS, Settings
@@ -31,19 +29,25 @@ def _algorithm(settings: Settings) -> str:
     return name.upper() if name in ALGORITHMS else name
 
 
+def _rows_of(columns: dict[str, np.ndarray]) -> list[dict[str, float]]:
+    lists = [column.tolist() for column in columns.values()]
+    return [dict(zip(columns, row)) for row in zip(*lists)]
+
+
 class Metrics:
     """Counts steps and episodes. A figure of episodes is the mean over the last 100."""
 
     def __init__(self, folder: RunFolder, settings: Settings, state: State) -> None:
-        self._folder, self._title = folder, f"{settings.env_title}, {_algorithm(settings)}"
+        self._folder = folder
+        self._title = f"{settings.env_title}, {_algorithm(settings)}"
         self._interval = settings.steps / _MOST_ROWS
-        saved = state.get("metrics", {})
-        self._rows = [dict(zip(saved, row)) for row in zip(*[column.tolist() for column in saved.values()])]
+        self._rows = _rows_of(state.get("metrics", {}))
         self._last = self._rows[-1] if self._rows else dict.fromkeys(_COLUMNS, 0.0)
-        self.steps, self._episodes = int(self._last["steps"]), int(self._last["episodes"])
+        self.steps = int(self._last["steps"])
+        self._episodes = int(self._last["episodes"])
         self._began = monotonic() - self._last["seconds"]
         self._windows: dict[str, deque[float]] = defaultdict(functools.partial(deque, maxlen=_WINDOW))
-        for name in _COLUMNS[-2:]:  # Version 1 kept only the means.
+        for name in ("mean_return", "mean_length"):  # A run of format 1 has only the means.
             self._windows[name].extend([self._last[name]] * min(self._episodes, _WINDOW))
         for name, values in state.get("windows", {}).items():
             self._windows[name] = deque(values.tolist(), _WINDOW)
@@ -106,22 +110,8 @@ class Metrics:
     def publish(self) -> None:
         self._events.flush()
         columns = self._columns()
-        text = io.StringIO()
-        writer = csv.writer(text)
-        # A spreadsheet would take such a name for a formula.
-        writer.writerow([f"'{name}" if name[0] in "=+-@\t\r" else name for name in columns])
-        for row in zip(*columns.values()):
-            writer.writerow(["" if math.isnan(value) else f"{value:.12g}" for value in row])
-        self._folder.write("metrics.csv", text.getvalue().encode())
-        figure = Figure(figsize=(7, 4))
-        axes = figure.subplots()
-        axes.plot(columns["steps"], columns.get("env_return", columns["mean_return"]))
-        axes.set(xlabel="env steps", ylabel=f"return, mean of {_WINDOW} episodes")
-        axes.set_title(self._title, parse_math=False)
-        axes.grid(alpha=0.3)
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=100)
-        self._folder.write("curve.png", image.getvalue())
+        self._folder.write("metrics.csv", publishing.as_csv(columns))
+        self._folder.write("curve.png", publishing.as_curve(columns, self._title, _WINDOW))
 
     def close(self) -> None:
         self._events.close()
