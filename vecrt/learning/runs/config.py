@@ -1,35 +1,45 @@
 """The arguments of `train` in a TOML file."""
 
-import difflib
 import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
 
 from vecrt.learning.runs import names
 from vecrt.learning.runs.parts import listed
 from vecrt.learning.runs.settings import ALGORITHMS, hyperparameter_names
+from vecrt.supervisor.checks import hint_for
 
 _TABLES = ("env_kwargs", "eval_env_kwargs", "hyperparameters", "vector_kwargs")
-_VECTOR_KEYS = {"num_workers": int, "max_restarts": int, "step_timeout": float}
-_KINDS: dict[str, type] = {
-    **dict.fromkeys(["env", "out", "algo", "mask_key", "architecture", "init_from", "opponent"], str),
-    **dict.fromkeys(
-        ["steps", "seed", "num_envs", "eval_every", "eval_episodes", "stop_after", "max_lag"], int
-    ),
-    **dict.fromkeys(["resume", "exact_resume", "eval_in_place", "save_replay", "pad"], bool),
-    **dict.fromkeys(["wrappers", "eval_wrappers", "log_info"], list),
-    **dict.fromkeys(_TABLES, dict),
-    **_VECTOR_KEYS,
-}
-_WORDS = {
-    str: "text",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list of texts",
-    dict: "a table",
+_VECTOR_KEYS = ("num_workers", "max_restarts", "step_timeout")  # They may stand outside their table.
+
+
+def _whole(value: Any) -> Any:
+    """TOML reads 1e6 as a float."""
+    return int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+
+
+class _Kind(NamedTuple):
+    annotation: Any
+    words: str
+
+
+_TEXT = _Kind(str, "text")
+_TEXTS = _Kind(list[str], "a list of texts")
+_COUNT = _Kind(Annotated[int, pydantic.BeforeValidator(_whole)], "a whole number")
+_SWITCH = _Kind(bool, "true or false")
+_KINDS = {
+    "env": _Kind(str | list[str], "text, or a list of texts"),
+    **dict.fromkeys(["out", "algo", "mask_key", "architecture", "init_from", "opponent"], _TEXT),
+    **dict.fromkeys(["steps", "seed", "num_envs", "eval_every", "eval_episodes", "stop_after"], _COUNT),
+    **dict.fromkeys(["max_lag", "num_workers", "max_restarts"], _COUNT),
+    **dict.fromkeys(["resume", "exact_resume", "eval_in_place", "save_replay", "pad"], _SWITCH),
+    **dict.fromkeys(["wrappers", "eval_wrappers", "log_info"], _TEXTS),
+    **dict.fromkeys(_TABLES, _Kind(dict[str, Any], "a table")),
+    "step_timeout": _Kind(float, "a number"),
 }
 _LARGEST_FILE = 1 << 20
 _DEEPEST_KEY = 32  # The parser's time and memory grow with the square of a key's parts.
@@ -84,18 +94,12 @@ def _checked(document: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"unknown key {key!r}; {_advice(name)}")
         if name in values:
             raise ValueError(f"`{name}` is set twice")
-        kind: Any = list if name == "env" and isinstance(value, list) else _KINDS[name]
-        if (
-            kind in (int, float)
-            and type(value) in (int, float)
-            and abs(value) < 2**53
-            and kind(value) == value
-        ):
-            value = kind(value)  # Such as 1e6.
-        if type(value) is not kind or (isinstance(value, list) and set(map(type, value)) - {str}):
-            raise ValueError(f"`{key}` must be {_WORDS[kind]}, got {value!r:.60}")
-        values[name] = value
-    for name in _VECTOR_KEYS.keys() & values.keys():
+        kind = _KINDS[name]
+        try:
+            values[name] = pydantic.TypeAdapter(kind.annotation).validate_python(value, strict=True)
+        except pydantic.ValidationError:
+            raise ValueError(f"`{key}` must be {kind.words}, got {value!r:.60}") from None
+    for name in values.keys() & _VECTOR_KEYS:
         if name in values.setdefault("vector_kwargs", {}):
             raise ValueError(f"`{name}` is set twice")
         values["vector_kwargs"][name] = values.pop(name)
@@ -110,5 +114,4 @@ def _checked(document: dict[str, Any]) -> dict[str, Any]:
 def _advice(name: str) -> str:
     if any(name in hyperparameter_names(algo) for algo in ALGORITHMS.values()):
         return "it belongs under [hyperparameters]"
-    close = difflib.get_close_matches(name, _KINDS, 1)
-    return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(_KINDS)}"
+    return hint_for(name, _KINDS)
