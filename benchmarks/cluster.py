@@ -17,7 +17,7 @@ from benchmarks.workloads import Replay, Sleeper, camera, cartpole, floats
 from vecrt import learning
 from vecrt.cli.timing import Stepper
 from vecrt.cluster import RayVectorEnv, local_cluster
-from vecrt.cluster.crew import Crew
+from vecrt.cluster.collectors import RayCollectors
 from vecrt.cluster.placement import Needs
 from vecrt.learning.runs.metrics import Metrics
 from vecrt.learning.runs.tasks import Tasks
@@ -106,7 +106,7 @@ def rollouts() -> None:
 
     def on_ray() -> Calls:
         # With no lag, no rollout is collected outside the timed span, or during the other runner's.
-        trainer = LaggingTrainer(job, Crew(job, Needs(2), 0), max_lag=0)
+        trainer = LaggingTrainer(job, RayCollectors(job, Needs(2), 0), max_lag=0)
         return Calls(trainer.update, 256 * 64, trainer.close)
 
     with local_cluster(2):
@@ -171,12 +171,12 @@ def costs() -> None:
 def driver() -> None:
     """The driver's CPU time for an actor's training rollout of 64 envs and 64 steps. It learns nothing."""
     job = _trivial_job(128)
-    with local_cluster(2), contextlib.closing(Crew(job, Needs(2), 0)) as crew:
-        behaviour = job.make_agent(crew.survey).get_policy()
+    with local_cluster(2), contextlib.closing(RayCollectors(job, Needs(2), 0)) as collectors:
+        behaviour = job.make_agent(collectors.survey).get_policy()
         found = []
         for _ in range(6):
             cpu = time.process_time()
-            rollouts = sum(len(crew.finish(crew.begin(behaviour))) for _ in range(10))
+            rollouts = sum(len(collectors.finish(collectors.begin(behaviour))) for _ in range(10))
             found.append(1e3 * (time.process_time() - cpu) / rollouts)
     # The target is a third of what the same loop takes at commit 9d9a290.
     print(f"The driver's CPU time for an actor's rollout: {spread(found[1:])} ms")

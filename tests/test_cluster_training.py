@@ -18,7 +18,7 @@ import torch
 from tests.checks import ROOT, slow
 from vecrt import learning
 from vecrt.cluster import local_cluster, train
-from vecrt.cluster.crew import Crew
+from vecrt.cluster.collectors import RayCollectors
 from vecrt.cluster.placement import Needs
 from vecrt.cluster.training import GradientTrainer
 from vecrt.learning.runs.tasks import Tasks
@@ -47,8 +47,8 @@ def job(**algorithm):
 
 def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     shared = job(epochs=1)
-    with contextlib.closing(GradientTrainer(shared, Crew(shared, Needs(2), 0))) as trainer:
-        streams = trainer._crew.gather(trainer._crew.ask([0, 1], "__getattribute__", "stream"))
+    with contextlib.closing(GradientTrainer(shared, RayCollectors(shared, Needs(2), 0))) as trainer:
+        streams = trainer._collectors.gather(trainer._collectors.ask([0, 1], "__getattribute__", "stream"))
         before = trainer.agent.get_policy()
         applied, apply = [], trainer.agent.network.apply_gradients
         trainer.agent.network.apply_gradients = lambda *args: (applied.append(args), apply(*args))
@@ -102,7 +102,7 @@ def test_buffers_reach_the_global_copy_in_the_gradient_mode():
             return torch.nn.BatchNorm1d(4)
 
     shared = dataclasses.replace(job(epochs=3), architecture=Normed)
-    with contextlib.closing(GradientTrainer(shared, Crew(shared, Needs(1), 0))) as trainer:
+    with contextlib.closing(GradientTrainer(shared, RayCollectors(shared, Needs(1), 0))) as trainer:
         trainer.update()
     (norm,) = [each for each in trainer.agent.network.model.modules() if hasattr(each, "running_var")]
     assert norm.num_batches_tracked == 3 and (norm.running_var != 1).all()
@@ -112,7 +112,7 @@ def test_buffers_reach_the_global_copy_in_the_gradient_mode():
 @pytest.mark.parametrize(("max_lag", "ages"), [(0, [0] * 5), (2, [0, 1, 2, 2, 2])])
 def test_a_rollouts_weights_are_at_most_max_lag_updates_old(max_lag, ages):
     shared, versions, found = job(epochs=1, normalize_observations=False), [], []
-    with contextlib.closing(LaggingTrainer(shared, Crew(shared, Needs(1), 0), max_lag)) as trainer:
+    with contextlib.closing(LaggingTrainer(shared, RayCollectors(shared, Needs(1), 0), max_lag)) as trainer:
         for _ in ages:
             versions.insert(0, copy.deepcopy(trainer.agent.network.model))
             samples = trainer.update().collected[0].experience.samples

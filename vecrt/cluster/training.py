@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from vecrt.cluster.crew import Crew
-from vecrt.cluster.member import Gradients
+from vecrt.cluster.collecting import Gradients
+from vecrt.cluster.collectors import RayCollectors
 from vecrt.cluster.placement import Needs
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.agents.minibatches import Summary
@@ -68,12 +68,12 @@ def train(
     def trainer(job: Job) -> Trainer:
         if mode == "rollouts":
             lag = 1 if job.max_lag is None else job.max_lag
-            return LaggingTrainer(job, Crew(job, needs, max_actor_restarts), lag)
+            return LaggingTrainer(job, RayCollectors(job, needs, max_actor_restarts), lag)
         if not issubclass(job.algorithm, PPO) or job.algorithm.update is not PPO.update:
             raise ValueError(
                 "the mode 'gradients' is for PPO's own update: the others need the samples, so use 'rollouts'"
             )
-        return GradientTrainer(job, Crew(job, needs, max_actor_restarts))
+        return GradientTrainer(job, RayCollectors(job, needs, max_actor_restarts))
 
     return training.train(env, out, max_lag=max_lag, _trainer=trainer, **settings)
 
@@ -81,37 +81,39 @@ def train(
 class GradientTrainer(LaggingTrainer):
     """The samples stay on the actors, so those take turns with the learner."""
 
-    def __init__(self, job: Job, crew: Crew) -> None:
-        super().__init__(job, crew, max_lag=0)
-        self._crew = crew
+    def __init__(self, job: Job, collectors: RayCollectors) -> None:
+        super().__init__(job, collectors, max_lag=0)
+        self._actors = collectors
 
     def update(self) -> Update:
-        agent, crew = self.agent, self._crew
+        agent, collectors = self.agent, self._actors
         assert isinstance(agent, PPO)
-        round = crew.ask(crew.ready(), "collect_and_keep", agent.get_policy())
-        collected = crew.finish(round)
+        round = collectors.ask(collectors.ready(), "collect_and_keep", agent.get_policy())
+        collected = collectors.finish(round)
         if not collected:
             return Update([], {})
         experiences = [each.experience for each in collected]
         summary = functools.reduce(Summary.merge, [each.samples for each in experiences])
         agent.before_update(experiences)
-        steps = agent.update_on(_Spread(crew, list(round.results), summary))
+        steps = agent.update_on(_Spread(collectors, list(round.results), summary))
         return Update(collected, agent.after_update(steps))
 
 
 class _Spread:
     """`Batches` with a part of each on every actor."""
 
-    def __init__(self, crew: Crew, actors: list[int], summary: Summary) -> None:
+    def __init__(self, collectors: RayCollectors, actors: list[int], summary: Summary) -> None:
         self.summary = summary
-        self._crew = crew
+        self._collectors = collectors
         self._actors = actors
 
     def shuffle(self, advantages: Moments, share: float) -> None:
-        self._crew.gather(self._crew.ask(self._actors, "shuffle", advantages, share))
+        self._collectors.gather(self._collectors.ask(self._actors, "shuffle", advantages, share))
 
     def train(self, network: Architecture, step: Step) -> Losses | None:
-        found = self._crew.gather(self._crew.ask(self._actors, "gradients", network.get_weights()))
+        found = self._collectors.gather(
+            self._collectors.ask(self._actors, "gradients", network.get_weights())
+        )
         self._actors = list(found)
         parts = [part for part in found.values() if part is not None]
         return _apply(network, parts) if parts else None

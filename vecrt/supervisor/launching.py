@@ -111,12 +111,12 @@ class _Spawned:
 class Template:
     """The caller's end of a `worker.template`. `start(process, handles)` launches that."""
 
-    def __init__(self, posts: Sequence[Any], start: Callable[[Process, list[Any]], Process]) -> None:
+    def __init__(self, specs: Sequence[Any], start: Callable[[Process, list[Any]], Process]) -> None:
         self._requests, far_end = (Descriptor(end.detach()) for end in socket.socketpair())
         self._tree = native.Tree()
-        handles = [handle for post in posts for handle in (*post.handles, *post.factories.handles)]
+        handles = [handle for spec in specs for handle in (*spec.handles, *spec.factories.handles)]
         process = Process(
-            target=template.main, args=(posts, far_end, self._tree.lifeline), name="vecrt-template"
+            target=template.main, args=(specs, far_end, self._tree.lifeline), name="vecrt-template"
         )
         self._process = start(process, [*handles, far_end, self._tree.lifeline])
         self._tree.started(self._process.pid)

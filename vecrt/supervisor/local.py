@@ -25,7 +25,7 @@ from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family
 from vecrt.system.signals import Signals
 from vecrt.worker.factories import Factory
-from vecrt.worker.life import Post
+from vecrt.worker.life import WorkerSpec
 from vecrt.worker.origin import Origin
 from vecrt.worker.progress import CLOSE_SECONDS
 from vecrt.worker.requests import Assignment
@@ -87,8 +87,8 @@ class LocalBackend:
         allowed = sorted(native.affinity() or ())
         homes = allowed if len(remote) == len(allowed) == len(shares) else [-1] * len(remote)
         origin, threads = Origin.capture(), max(1, cores // len(shares))
-        self._posts = [
-            Post(
+        self._specs = [
+            WorkerSpec(
                 worker=worker,
                 assignment=_assignment(share, options, self._family),
                 origin=origin,
@@ -104,7 +104,7 @@ class LocalBackend:
             for worker, (share, home) in enumerate(zip(remote, homes))
         ]
         context = options.context if remote else native.START_METHODS[0]
-        self._starter = Starter(self._posts, context, options.daemon, options.replaces)
+        self._starter = Starter(self._specs, context, options.daemon, options.replaces)
         self._workers: dict[int, WorkerProcess] = {}
         self._clock, self._next_check = clock.RunningClock(), 0.0
         self._lock = threading.RLock()  # Another thread may close.
@@ -112,7 +112,7 @@ class LocalBackend:
     def start_all(self) -> None:
         """A page that this process writes between two forks is copied for each, so it does little there."""
         with self._lock:
-            self._workers = {post.worker: WorkerProcess(post) for post in self._posts}
+            self._workers = {spec.worker: WorkerProcess(spec) for spec in self._specs}
             try:
                 with self._starter.forking_many():
                     for handle in self._workers.values():
@@ -139,7 +139,7 @@ class LocalBackend:
                 self._family.end(self.spans[worker], CLOSE_SECONDS)
                 old.kill()
             # It is noted before it starts, so that it is never forgotten.
-            self._workers[worker] = WorkerProcess(self._posts[worker])
+            self._workers[worker] = WorkerProcess(self._specs[worker])
             self._workers[worker].start(self._starter.start)
             self._workers[worker].identify()
 
@@ -201,7 +201,7 @@ class LocalBackend:
     def _collect(self, every: bool, timeout: float) -> dict[int, Any]:
         inline = self._inline_worker
         if inline and inline.is_busy:
-            own = inline.collect(min(timeout, _TURN_SECONDS) if self._posts else timeout)
+            own = inline.collect(min(timeout, _TURN_SECONDS) if self._specs else timeout)
             may_block = every and not inline.is_busy and not any(word & FAILED for word in own.values())
             replies: dict[int, Any] = self._signals.collect(every, timeout if may_block else 0) | own
         else:
@@ -287,7 +287,7 @@ class LocalBackend:
     def close(self, grace: float) -> None:
         with self._lock:
             workers, self._workers = self._workers.values(), {}
-            posts, self._posts = self._posts, []
+            specs, self._specs = self._specs, []
             try:
                 for handle in workers if grace else ():
                     handle.ask_to_close()
@@ -305,6 +305,6 @@ class LocalBackend:
                 self._signals.close()
                 for mailbox in self._mailboxes:
                     mailbox.close()
-                for file in (self.file, *[post.log for post in posts]):
+                for file in (self.file, *[spec.log for spec in specs]):
                     file.close()
                 self._inline_worker = self._board = self._streams = None

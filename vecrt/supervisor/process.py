@@ -11,11 +11,11 @@ import psutil
 
 from vecrt.board.protocol import LEAVE, Reply, lanes_of
 from vecrt.supervisor.launching import Process, identify, is_running
-from vecrt.supervisor.watching import Watch
+from vecrt.supervisor.watching import Watchdog
 from vecrt.system import native
 from vecrt.worker import progress
 from vecrt.worker.errors import Deadlock, WaitTimeout, WorkerError, name_envs
-from vecrt.worker.life import Post, end_processes
+from vecrt.worker.life import WorkerSpec, end_processes
 
 _CUT_SECONDS = 0.5  # For a worker to go on after an env's `close` was interrupted.
 _DEADLOCK_SECONDS = 2.0
@@ -26,26 +26,26 @@ _MOST_LOG_BYTES = 1 << 18
 class WorkerProcess:
     """Explains a process's death or its silence, and ends it."""
 
-    def __init__(self, post: Post) -> None:
-        self._post = post
-        self._lanes = lanes_of(post.worker)
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._lanes = lanes_of(spec.worker)
         self._tree = native.Tree()
         self.process: Any = None
         self._identity: psutil.Process | None = None
         self._loss: Reply | None = None
         self._is_ended = False
-        size = progress.size_for(len(post.span))
-        native.grow_file(post.log, size)
-        self._log_start = os.lseek(post.log.fd, 0, os.SEEK_END)
-        status = progress.Progress(native.map_file(post.log, size))
+        size = progress.size_for(len(spec.span))
+        native.grow_file(spec.log, size)
+        self._log_start = os.lseek(spec.log.fd, 0, os.SEEK_END)
+        status = progress.Progress(native.map_file(spec.log, size))
         status.page[:] = 0
         self._cells = status.cells
-        self._watch = Watch(post.span, status, post.assignment.step_timeout)
+        self._watch = Watchdog(spec.span, status, spec.assignment.step_timeout)
 
     def start(self, start: Callable[[int, Any], Process]) -> None:
         for lane in self._lanes:
-            self._post.signals.forget(lane)
-        self.process = start(self._post.worker, self._tree.lifeline)
+            self._spec.signals.forget(lane)
+        self.process = start(self._spec.worker, self._tree.lifeline)
         self.process.on_terminate = self._allow_leaving
         self._tree.started(self.process.pid)
 
@@ -73,7 +73,7 @@ class WorkerProcess:
             join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
             code = self.process.exitcode
             return self._lose(WorkerError, "is gone" if code is None else native.describe_exit(code))
-        orders_done = [self._post.signals.orders_done(lane) for lane in self._lanes]
+        orders_done = [self._spec.signals.orders_done(lane) for lane in self._lanes]
         waited = self._watch.seconds_in_place(now, orders_done)
         if hang := self._watch.find_hang(now, waited):
             self._ask_for_stacks()
@@ -93,18 +93,18 @@ class WorkerProcess:
         size = self._log_start
         for _ in range(25):
             time.sleep(0.02)
-            before, size = size, os.fstat(self._post.log.fd).st_size
+            before, size = size, os.fstat(self._spec.log.fd).st_size
             if size == before > self._log_start:
                 return
 
     def _lose(self, kind: type[Exception], how: str, advice: str = "") -> Reply:
         """End the worker, and return the reply that explains why."""
-        post, cells = self._post, self._cells
-        log = native.map_file(post.log, os.fstat(post.log.fd).st_size)[self._log_start :]
+        spec, cells = self._spec, self._cells
+        log = native.map_file(spec.log, os.fstat(spec.log.fd).st_size)[self._log_start :]
         stacks = log[:_MOST_LOG_BYTES].tobytes().decode(errors="replace").strip()
         suspects = self._watch.suspects(stacks)
         lines = [
-            f"the worker of {name_envs(post.span)} (pid {self.process.pid}) {how} "
+            f"the worker of {name_envs(spec.span)} (pid {self.process.pid}) {how} "
             + self._watch.describe(suspects),
             self._watch.stacks_of(suspects, stacks),
             advice,
@@ -112,7 +112,7 @@ class WorkerProcess:
         self.kill()
         return Reply(
             flags=0,
-            message=bytes(post.mailboxes[cells[progress.LANE]].read(cells[progress.JOURNAL])),
+            message=bytes(spec.mailboxes[cells[progress.LANE]].read(cells[progress.JOURNAL])),
             loss=kind("\n".join(filter(None, lines))),
             was_closing=progress.CLOSE in suspects.values(),
             suspects=tuple(env for env, phase in suspects.items() if phase in progress.IN_EPISODE),
@@ -130,17 +130,17 @@ class WorkerProcess:
 
     def ask_to_close(self) -> None:
         """Have the worker close its envs and leave. A busy one is interrupted."""
-        post = self._post
+        spec = self._spec
         if self.process is None or self.process.exitcode is not None:
             return
         lanes = self._lanes
         if self._cells[progress.EXECUTOR]:  # It listens while its env lanes are busy.
             lanes = lanes[:1]
-            join_all([self], _HAND_OVER_SECONDS, lambda _: not post.signals.is_busy(lanes[0]))
-        if any(map(post.signals.is_busy, lanes)):
+            join_all([self], _HAND_OVER_SECONDS, lambda _: not spec.signals.is_busy(lanes[0]))
+        if any(map(spec.signals.is_busy, lanes)):
             self.process.terminate()
         else:
-            post.signals.ring([self._lanes[0]], LEAVE)
+            spec.signals.ring([self._lanes[0]], LEAVE)
 
     @property
     def closing_place(self) -> tuple[int, int] | None:
@@ -150,7 +150,7 @@ class WorkerProcess:
 
     def cut_off(self, grace: float) -> bool:
         """It has been in one place for `grace` seconds. Returns whether it goes on from there."""
-        place, span = self.closing_place, self._post.span
+        place, span = self.closing_place, self._spec.span
         goes_on = False
         if place is None:
             text = f"the worker of {name_envs(span)} did not stop within {grace:.2g} s"
@@ -184,7 +184,7 @@ class WorkerProcess:
             join_all([self], 0.2, lambda worker: worker.process.exitcode is not None)
             self.process.release()
         if not self._is_ended:
-            self._post.family.end(self._post.span, 0)
+            self._spec.family.end(self._spec.span, 0)
             self._is_ended = True
 
 

@@ -21,7 +21,7 @@ class _Worker:
     journal: bytes = b""
 
 
-class Failure(NamedTuple):
+class Diagnosis(NamedTuple):
     error: BaseException
     cause: str
     lost: range  # The envs that a restart has to rebuild.
@@ -113,15 +113,17 @@ class Recovery:
                         self.histories[env].ragged = report, row
                         row += edges[env + 1] - edges[env]
 
-    def read_failure(self, lane: int, reply: Reply) -> Failure:
+    def read_failure(self, lane: int, reply: Reply) -> Diagnosis:
         if not reply.loss:
             return self._read_exception(lane, reply.message)
         worker = self._lanes.worker_of(lane)
         self._workers[worker].journal = reply.message or self._workers[worker].journal
         lost = self._spans[worker]
-        return Failure(reply.loss, str(reply.loss), lost, reply.suspects, is_fatal=True, is_restartable=True)
+        return Diagnosis(
+            reply.loss, str(reply.loss), lost, reply.suspects, is_fatal=True, is_restartable=True
+        )
 
-    def _read_exception(self, lane: int, message: Any) -> Failure:
+    def _read_exception(self, lane: int, message: Any) -> Diagnosis:
         """For an exception that a worker has reported."""
         order, worker = self._pending[lane], self._lanes.worker_of(lane)
         raised = pickling.loads(message)
@@ -133,7 +135,7 @@ class Recovery:
         if self.referee and self.referee.forgives and raised.phase == progress.RETRY:
             is_in_env = is_wanted
         is_before_call = not order.observes and raised.phase == progress.RESET
-        return Failure(
+        return Diagnosis(
             error=raised.exception(),
             cause=f"{raised.summary} ({raised.where})\n{raised.trace}",
             lost=self._spans[worker] if raised.env is None else range(raised.env, raised.env + 1),
@@ -142,7 +144,7 @@ class Recovery:
             is_restartable=is_fatal or is_in_env or is_before_call or self.restarts_after_calls,
         )
 
-    def restart(self, lane: int, failure: Failure, reply: Reply) -> bool:
+    def restart(self, lane: int, failure: Diagnosis, reply: Reply) -> bool:
         """Send the order again, to rebuilt envs. Returns False if the budget is spent."""
         worker = self._lanes.worker_of(lane)
         state, is_gone = self._workers[worker], reply.loss is not None

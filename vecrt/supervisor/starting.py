@@ -26,8 +26,10 @@ class Starter:
     | "spawn" | A new Python |
     """
 
-    def __init__(self, posts: Sequence[life.Post], context: str | None, daemon: bool, replaces: bool) -> None:
-        self._posts, self._daemon, self._replaces = posts, daemon, replaces
+    def __init__(
+        self, specs: Sequence[life.WorkerSpec], context: str | None, daemon: bool, replaces: bool
+    ) -> None:
+        self._specs, self._daemon, self._replaces = specs, daemon, replaces
         self._template: Template | None = None
         self._has_warned = False
         self._method = context or native.START_METHODS[0]
@@ -38,51 +40,51 @@ class Starter:
         self._gpu = hazards.gpu_context() if may_choose else None
         self.may_deadlock = self._method == "fork" and threading.active_count() > 1
         self._may_retry = may_choose and bool(self._gpu or self.may_deadlock)
-        self._spawned = {post.worker for post in posts if self._must_spawn(post)}
-        if posts and self._method == "fork":
+        self._spawned = {spec.worker for spec in specs if self._must_spawn(spec)}
+        if specs and self._method == "fork":
             openmp.thread_pools(is_fresh=True)
         late = functools.cache(hazards.late_variable)
-        for post in posts if self._method == "fork" else ():
-            if reason := next(filter(None, map(late, _changed(post))), None):
-                self._spawned.add(post.worker)
+        for spec in specs if self._method == "fork" else ():
+            if reason := next(filter(None, map(late, _changed(spec))), None):
+                self._spawned.add(spec.worker)
                 self._warn(reason)
-        specs = pickle_registry() if self._spawned or self._may_retry or self._method != "fork" else {}
-        for post in posts:
-            if self._method != "fork" or post.worker in self._spawned:
-                post.factories.freeze(specs, for_child=True)
+        registry = pickle_registry() if self._spawned or self._may_retry or self._method != "fork" else {}
+        for spec in specs:
+            if self._method != "fork" or spec.worker in self._spawned:
+                spec.factories.freeze(registry, for_child=True)
             elif self._may_retry:
                 with contextlib.suppress(TypeError):
-                    post.factories.freeze(specs, for_child=False)
-        if posts and self._method == "fork":
-            distinct = {id(each): each for post in posts for each in post.factories.callables}
+                    spec.factories.freeze(registry, for_child=False)
+        if specs and self._method == "fork":
+            distinct = {id(each): each for spec in specs for each in spec.factories.callables}
             pickling.prepare_fork(distinct.values())
 
     @contextlib.contextmanager
     def forking_many(self) -> Iterator[None]:
         """Around the first starts."""
-        posts = self._posts
-        divides = all(post.origin.divides_cores(post.variables) for post in posts)
+        specs = self._specs
+        divides = all(spec.origin.divides_cores(spec.variables) for spec in specs)
         with contextlib.ExitStack() as stack:
-            if posts and divides and self._method == "fork":
-                stack.callback(openmp.limit_blas(posts[0].math_threads))
+            if specs and divides and self._method == "fork":
+                stack.callback(openmp.limit_blas(specs[0].math_threads))
             yield
 
-    def _must_spawn(self, post: life.Post) -> bool:
-        return self._method == "spawn" or (self._method == "forkserver" and bool(_changed(post)))
+    def _must_spawn(self, spec: life.WorkerSpec) -> bool:
+        return self._method == "spawn" or (self._method == "forkserver" and bool(_changed(spec)))
 
     def start(self, worker: int, lifeline: Any) -> Process:
-        post = self._posts[worker]
-        name = f"vecrt-worker-{post.span.start}"
-        process = Process(target=life.main, args=(post, lifeline), name=name, daemon=self._daemon)
+        spec = self._specs[worker]
+        name = f"vecrt-worker-{spec.span.start}"
+        process = Process(target=life.main, args=(spec, lifeline), name=name, daemon=self._daemon)
         if worker in self._spawned:
             return process.spawn(
-                [*post.handles, *post.factories.handles, lifeline], post.origin, post.variables
+                [*spec.handles, *spec.factories.handles, lifeline], spec.origin, spec.variables
             )
         if self._method == "fork" and not self._replaces:
-            return process.fork([*post.handles, lifeline])
+            return process.fork([*spec.handles, lifeline])
         if self._template is None:
-            clean = functools.partial(Process.spawn, origin=post.origin, variables={})
-            self._template = Template(self._posts, Process.fork if self._method == "fork" else clean)
+            clean = functools.partial(Process.spawn, origin=spec.origin, variables={})
+            self._template = Template(self._specs, Process.fork if self._method == "fork" else clean)
         template = self._template
         return process.launch(lambda _: template.fork(worker, lifeline))
 
@@ -94,7 +96,7 @@ class Starter:
             else self._gpu
         )
         if (
-            not (reason and self._may_retry and self._posts[worker].factories.is_frozen)
+            not (reason and self._may_retry and self._specs[worker].factories.is_frozen)
             or worker in self._spawned
         ):
             return False
@@ -114,10 +116,10 @@ class Starter:
             )
 
     def close(self) -> None:
-        template, self._template, self._posts = self._template, None, ()
+        template, self._template, self._specs = self._template, None, ()
         if template:
             template.close()
 
 
-def _changed(post: life.Post) -> list[str]:
-    return [name for name, value in post.variables.items() if post.origin.environment.get(name) != value]
+def _changed(spec: life.WorkerSpec) -> list[str]:
+    return [name for name, value in spec.variables.items() if spec.origin.environment.get(name) != value]

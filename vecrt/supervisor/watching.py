@@ -11,7 +11,7 @@ _CANCEL_SECONDS = 1.0  # An event loop gets this much longer, in which to cancel
 _MOST_NAMES = 8
 
 
-class Watch:
+class Watchdog:
     """`now` is the time of a `RunningClock`."""
 
     def __init__(self, span: range, status: Progress, step_timeout: float | None) -> None:

@@ -56,22 +56,22 @@ def limit_blas(threads: int) -> Callable[[], None]:
     return undo
 
 
-class Calmer:
-    """Call `pulse` in each step.
+class SpinLimiter:
+    """Call `note_step` in each step.
 
     An idle thread spins 300,000 times, but only 100 times while the runtime manages more threads than there
     are processors (its manual, under GOMP_SPINCOUNT). So a side thread runs one empty parallel region and
     sleeps. That slows a small network's training by a seventh, so it ends once steps stop coming.
     """
 
-    def __init__(self) -> None:
-        self._is_wanted = not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    def __init__(self, is_wanted: bool) -> None:
+        self._is_wanted = is_wanted and not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
         self._modules = 0
         self._runtimes: list[Any] = []
         self._holds = False
         self._last = self._gap = 0.0
 
-    def pulse(self) -> None:
+    def note_step(self) -> None:
         if not self._runtimes and self._modules == len(sys.modules):
             return
         now = time.monotonic()

@@ -98,7 +98,7 @@ class Base:
 
     def _source(self) -> Source:
         """How a policy in the caller gets its batches."""
-        return AllAtOnce(self._supervisor, self._dispatcher, self._pulse)
+        return AllAtOnce(self._supervisor, self._dispatcher, self._note_step)
 
     def _after_acting(self) -> None:
         """A policy has been run, and every env is with the caller."""
@@ -128,7 +128,7 @@ class Base:
                     "envs"
                 )
             raise
-        self._pulse = openmp.Calmer().pulse if options.calm_openmp and self._processes else dict
+        self._note_step = openmp.SpinLimiter(options.calm_openmp and bool(self._processes)).note_step
         self.closed = False
 
     def _describe(

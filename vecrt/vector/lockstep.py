@@ -122,7 +122,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         try:
             if mask is not None or not self._steps_in_one or not supervisor.begin():
                 return self._step_in_halves(actions, mask)
-            self._pulse()
+            self._note_step()
             result = self._dispatcher.step_all(actions)
             self._runner.has_stepped = True
             if isinstance(result, Batch):
@@ -163,7 +163,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             self._runner.has_stepped = True
         else:
             self._runner.note_steps(np.equal(tasks, STEP)[self._dispatcher.env_of_row])
-        self._pulse()
+        self._note_step()
 
     @supervised
     def step_wait(self, timeout: float | None = None) -> StepResult:
@@ -308,7 +308,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             overlap = self._device is not None and self._device.is_gpu
         source = self._source()
         if overlap and self._count > 1:
-            source = Halves(self._supervisor, self._dispatcher, self._pulse)
+            source = Halves(self._supervisor, self._dispatcher, self._note_step)
         return self._runner.rollout_in_caller(request, source)
 
     def render(self) -> tuple[Any, ...]:

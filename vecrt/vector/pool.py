@@ -127,7 +127,7 @@ class Pool(Base):
         else:
             dispatcher.send(envs, STEP, payloads)
         self._runner.note_steps(rows)
-        self._pulse()
+        self._note_step()
 
     def _waiting_rows(self, env_id: Any) -> tuple[np.ndarray, np.ndarray]:
         """The rows, and their envs."""
@@ -265,7 +265,7 @@ class Pool(Base):
         dispatcher = self._dispatcher
         if self.batch_size == self.num_envs and dispatcher.is_aligned and not dispatcher.has_env_lanes:
             return super()._source()
-        return FirstReady(self._supervisor, self._dispatcher, self._pulse, self.batch_size)
+        return FirstReady(self._supervisor, self._dispatcher, self._note_step, self.batch_size)
 
     def _after_acting(self) -> None:
         self._dispatcher.send(slice(0, self._count), PAUSE, {})

@@ -20,11 +20,11 @@ class Source:
         step_task: What `send` tells the envs to do.
     """
 
-    def __init__(self, supervisor: Supervisor, dispatcher: Dispatcher, pulse: Callable[[], Any]) -> None:
+    def __init__(self, supervisor: Supervisor, dispatcher: Dispatcher, note_step: Callable[[], Any]) -> None:
         self.step_task = STEP
         self._supervisor = supervisor
         self._dispatcher = dispatcher
-        self._pulse = pulse
+        self._note_step = note_step
         self._sends = dispatcher.sends
 
     def start(self, task: int) -> None:
@@ -51,7 +51,7 @@ class Source:
 
     def give(self, envs: RowIndex, tasks: np.ndarray | int, payloads: Payloads) -> None:
         self._dispatcher.send(envs, tasks, payloads)
-        self._pulse()
+        self._note_step()
 
     def check_undisturbed(self) -> None:
         supervisor = self._supervisor
@@ -75,7 +75,7 @@ class AllAtOnce(Source):
 
     def give(self, envs: RowIndex, tasks: np.ndarray | int, payloads: Payloads) -> None:
         self._dispatcher.send_all(tasks, payloads)
-        self._pulse()
+        self._note_step()
 
 
 class Halves(Source):
@@ -92,9 +92,9 @@ class FirstReady(Source):
     """`batch_size` rows at a time, and fewer once fewer have tasks."""
 
     def __init__(
-        self, supervisor: Supervisor, dispatcher: Dispatcher, pulse: Callable[[], Any], batch_size: int
+        self, supervisor: Supervisor, dispatcher: Dispatcher, note_step: Callable[[], Any], batch_size: int
     ) -> None:
-        super().__init__(supervisor, dispatcher, pulse)
+        super().__init__(supervisor, dispatcher, note_step)
         self._batch_size = batch_size
 
     def _next_batch(self) -> Batch:

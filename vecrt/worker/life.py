@@ -33,8 +33,8 @@ from vecrt.worker.requests import Assignment
 from vecrt.worker.server import Server
 
 
-class Post(NamedTuple):
-    """All that one worker is given. A replacement takes over the post of the worker that it replaces."""
+class WorkerSpec(NamedTuple):
+    """All that one worker is given. A replacement takes over the spec of the worker that it replaces."""
 
     worker: int
     assignment: Assignment
@@ -67,44 +67,44 @@ class Post(NamedTuple):
         ]
 
 
-def main(post: Post, lifeline: Any) -> None:
+def main(spec: WorkerSpec, lifeline: Any) -> None:
     sentinel = native.join_tree(lifeline)
     multiprocess.current_process().daemon = False  # Lets envs start processes.
     # The standard library's queues, managers and tools count on what it does when a child starts and ends.
-    process: Any = multiprocessing.Process(target=_live, args=(post,), name=f"vecrt-worker-{post.span.start}")
-    process.daemon, process._parent_pid = False, post.origin.pid
+    process: Any = multiprocessing.Process(target=_live, args=(spec,), name=f"vecrt-worker-{spec.span.start}")
+    process.daemon, process._parent_pid = False, spec.origin.pid
     sys.exit(process._bootstrap(parent_sentinel=sentinel))
 
 
-def _live(post: Post) -> None:
-    status = progress.Progress(native.map_file(post.log, progress.size_for(len(post.span))))
+def _live(spec: WorkerSpec) -> None:
+    status = progress.Progress(native.map_file(spec.log, progress.size_for(len(spec.span))))
     status.cells[progress.INHERITED] = native.resident_bytes()
-    native.take_signals(functools.partial(_on_sigterm, post.origin, status))
+    native.take_signals(functools.partial(_on_sigterm, spec.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
-    faulthandler.enable(post.log.fd)
-    native.offer_stack(post.log)
+    faulthandler.enable(spec.log.fd)
+    native.offer_stack(spec.log)
     atexit._clear()  # The caller's handlers are the caller's to run.
-    post.origin.adopt(post.variables, post.math_threads)
+    spec.origin.adopt(spec.variables, spec.math_threads)
     _forget_event_loop()
     gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
 
     def open_board(plan: Plan) -> Board:
         board = Board(plan)
-        return board.attach(native.map_file(post.board, board.nbytes))
+        return board.attach(native.map_file(spec.board, board.nbytes))
 
-    server = Server(post.assignment, open_board, status, post.mailboxes)
+    server = Server(spec.assignment, open_board, status, spec.mailboxes)
     code, was_asked = 1, False
     try:
-        server.serve(post.signals, post.worker, post.home)
+        server.serve(spec.signals, spec.worker, spec.home)
         code, was_asked = 0, True
     except SystemExit as exit:
         code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
-        os.write(post.log.fd, f"{type(error).__name__}: {error}\n".encode())
+        os.write(spec.log.fd, f"{type(error).__name__}: {error}\n".encode())
     native.take_signals(functools.partial(_cut_off_close, status))
     was_asked = was_asked or bool(status.cells[progress.LEAVE])
     server.close(is_watched=was_asked)
-    post.family.look_for_children()
+    spec.family.look_for_children()
     if was_asked:  # Then the caller limits the time.
         _end_as_python_does(status)
     else:  # The caller is waiting for this process to end.

@@ -19,7 +19,7 @@ from vecrt.worker import life
 REQUEST, ANSWER = struct.Struct("q"), struct.Struct("q")
 
 
-def main(posts: Sequence[life.Post], requests: Descriptor, lifeline: Any) -> None:
+def main(specs: Sequence[life.WorkerSpec], requests: Descriptor, lifeline: Any) -> None:
     """The job's signals stay blocked here, as the caller blocked them for the start."""
     native.join_tree(lifeline)
     multiprocess.current_process().daemon = False
@@ -42,10 +42,10 @@ def main(posts: Sequence[life.Post], requests: Descriptor, lifeline: Any) -> Non
         own_lifeline, answers = map(descriptors.received, fds)
         release = native.hold_signals([signal.SIGCHLD])
         child = multiprocess.get_context("fork").Process(
-            target=_become_worker, args=(posts[worker], own_lifeline, release)
+            target=_become_worker, args=(specs[worker], own_lifeline, release)
         )
         try:
-            with descriptors.inherited([*posts[worker].handles, own_lifeline]):
+            with descriptors.inherited([*specs[worker].handles, own_lifeline]):
                 child.start()
             children[child] = answers
             _answer(answers, child.pid)
@@ -60,7 +60,7 @@ def _answer(pipe: Descriptor, number: int) -> None:
         os.write(pipe.fd, ANSWER.pack(number))
 
 
-def _become_worker(post: life.Post, lifeline: Descriptor, release: Any) -> None:
+def _become_worker(spec: life.WorkerSpec, lifeline: Descriptor, release: Any) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     release()
-    life.main(post, lifeline)
+    life.main(spec, lifeline)

@@ -34,7 +34,7 @@ class Gradients(NamedTuple):
     buffers: dict[int, np.ndarray]
 
 
-class Member:
+class ActorCollector:
     """To the supervisor this is one env, which is only ever called. So it is built and replaced as one."""
 
     def __init__(self, job: Job, index: int) -> None:
@@ -104,20 +104,20 @@ class Member:
         return Gradients(len(targets.actions), network.accumulated_gradients, losses, buffers)
 
 
-def job_for_members(job: Job, cores: int, has_gpu: bool, context: str) -> Job:
+def job_for_actors(job: Job, cores: int, has_gpu: bool, context: str) -> Job:
     # On one CPU the envs step in the actor itself, unless they have to be killed or replaced.
     need_workers = ("step_timeout", "threads_per_worker", "recycle_steps", "recycle_bytes", "worker_env")
     has_workers = cores > 1 or any(map(job.vector_kwargs.get, need_workers))
     for_games = job.parameters_for_games
     return dataclasses.replace(
         job,
-        parameters=_for_members(job.parameters, has_gpu),
-        parameters_for_games=for_games and _for_members(for_games, has_gpu),
+        parameters=_for_actors(job.parameters, has_gpu),
+        parameters_for_games=for_games and _for_actors(for_games, has_gpu),
         vector_kwargs={"num_workers": cores if has_workers else 0, "context": context, **job.vector_kwargs},
     )
 
 
-def _for_members(parameters: AgentParameters, has_gpu: bool) -> AgentParameters:
+def _for_actors(parameters: AgentParameters, has_gpu: bool) -> AgentParameters:
     """Only the global copy clips, so that the actors' gradients add up to a single learner's."""
     networks = {
         name: dataclasses.replace(network, max_grad_norm=None, device="auto" if has_gpu else "cpu")

@@ -12,8 +12,8 @@ from vecrt.batching import pickling
 from vecrt.board.protocol import LANES, Order, Reply, request
 from vecrt.cluster.actors import MISSING_MODULE
 from vecrt.cluster.backend import RayBackend
+from vecrt.cluster.collecting import ActorCollector, job_for_actors
 from vecrt.cluster.host import CLEAN_START
-from vecrt.cluster.member import Member, job_for_members
 from vecrt.cluster.placement import Needs, Placement
 from vecrt.learning.agents.agent import Behaviour
 from vecrt.learning.runs.tasks import Survey
@@ -28,7 +28,7 @@ from vecrt.worker.progress import CLOSE_SECONDS
 
 logger = logging.getLogger("vecrt")
 
-_ATTRIBUTES = "env_attributes"  # Of a `Member`.
+_ATTRIBUTES = "env_attributes"  # Of an `ActorCollector`.
 
 
 @dataclass(eq=False)
@@ -39,7 +39,7 @@ class Round:
     results: dict[int, Any] = field(default_factory=dict)
 
 
-class _CrewSupervisor(Supervisor):
+class _TolerantSupervisor(Supervisor):
     """It goes on without an actor whose restarts are spent, for as long as another is left."""
 
     def __init__(self, backend: RayBackend, max_restarts: int) -> None:
@@ -62,20 +62,20 @@ class _CrewSupervisor(Supervisor):
         return fault
 
 
-class Crew:
+class RayCollectors:
     """`Collectors` on Ray. Training never waits for a replacement while another actor is left."""
 
     def __init__(self, job: Job, needs: Needs, max_restarts: int) -> None:
         placement = Placement(needs, job.num_envs // len(job.tasks) or 1)
-        job = job_for_members(job, needs.cores, bool(needs.gpus_per_actor), CLEAN_START)
+        job = job_for_actors(job, needs.cores, bool(needs.gpus_per_actor), CLEAN_START)
         self.num_envs = job.num_envs
         self.shares = divide(range(job.num_envs), placement.count)
         factories = [
-            functools.partial(Member, dataclasses.replace(job, num_envs=len(share)), index)
+            functools.partial(ActorCollector, dataclasses.replace(job, num_envs=len(share)), index)
             for index, share in enumerate(self.shares)
         ]
         self._backend = RayBackend(placement, factories, Options(), first_ready=False)
-        self._supervisor = _CrewSupervisor(self._backend, max_restarts)
+        self._supervisor = _TolerantSupervisor(self._backend, max_restarts)
         # By actor, the calls that it has not answered. Only the first has been sent.
         self._calls: list[deque[tuple[Round, Order]]] = [deque() for _ in self.shares]
         self._attributes: dict[str, list[Any]] = {}  # What `set_attr` gave each env.
@@ -105,7 +105,7 @@ class Crew:
         return list(filter(self._supervisor.is_available, range(len(self.shares))))
 
     def ask(self, actors: Iterable[int], method: str, *arguments: Any) -> Round:
-        """Call a method of each one's `Member`, after the calls that it has already."""
+        """Call a method of each one's `ActorCollector`, after the calls that it has already."""
         round = Round(set())
         pickled = pickling.dumps(arguments)
         for actor in actors:
@@ -190,32 +190,32 @@ class Crew:
             self._add_call(round, actor, "ask_envs", pickled)
         return tuple(value for own in self.gather(round).values() for value in own or ())
 
-    def resting_envs(self) -> "CrewEnvs":
-        return CrewEnvs(self)
+    def resting_envs(self) -> "RemoteEnvs":
+        return RemoteEnvs(self)
 
     def lend_envs(self) -> NoReturn:
         raise NotImplementedError("the envs are on the actors")
 
     def close(self) -> None:
-        """A member's `close` is that of all its envs, each of which has its own time."""
+        """An actor's `close` is that of all its envs, each of which has its own time."""
         self._supervisor.close(CLOSE_SECONDS * (len(self.shares[0]) + 3))
 
 
-class CrewEnvs:
+class RemoteEnvs:
     """`run.envs` on Ray. The envs of an actor that is lost, or is being replaced, give no result."""
 
-    def __init__(self, crew: Crew) -> None:
-        self._crew = crew
-        self.num_envs = crew.num_envs
+    def __init__(self, collectors: RayCollectors) -> None:
+        self._collectors = collectors
+        self.num_envs = collectors.num_envs
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return self._crew.ask_envs("call", lambda share: (name, *args), kwargs)
+        return self._collectors.ask_envs("call", lambda share: (name, *args), kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
 
     def apply(self, function: Callable[[Any], Any]) -> tuple[Any, ...]:
-        return self._crew.ask_envs("apply", lambda share: (function,), {})
+        return self._collectors.ask_envs("apply", lambda share: (function,), {})
 
     def set_attr(self, name: str, values: Any) -> None:
         values = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
@@ -223,4 +223,4 @@ class CrewEnvs:
             raise ValueError(
                 f"expected one value, or one for each of {self.num_envs} envs, got {len(values)}"
             )
-        self._crew.set_attr(name, values)
+        self._collectors.set_attr(name, values)
