@@ -20,8 +20,9 @@ class _OnRay(Base):
 
     def _take_placement(self, num_actors: int | None, keywords: dict[str, Any]) -> dict[str, Any]:
         """Returns the other keywords."""
-        for name in keywords.keys() & {"num_workers", "caller_steps"}:
-            raise TypeError(f"`{name}` has no meaning on Ray: pass num_actors and cpus_per_actor")
+        for name in ("num_workers", "caller_steps"):
+            if name in keywords:
+                raise TypeError(f"`{name}` has no meaning on Ray: pass num_actors and cpus_per_actor")
         names = [field.name for field in dataclasses.fields(Needs) if field.name in keywords]
         self._needs = Needs(num_actors, **{name: keywords.pop(name) for name in names})
         return keywords

@@ -131,8 +131,9 @@ class Placement:
         count = free()
         if 0 < count < most and (count < capacity() or had_to_wait or not is_settled):
             why = "other work holds the rest" if count < capacity() else "it may still be scaling up"
+            actors = "1 actor" if count == 1 else f"{count} actors"
             warnings.warn(
-                f"vecrt takes {count} actor{'s' * (count > 1)}, which is all that the cluster has free; "
+                f"vecrt takes {actors}, which is all that the cluster has free; "
                 f"{why}. Pass num_actors to wait for a number of your choice.",
                 stacklevel=2,
             )

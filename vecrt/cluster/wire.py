@@ -60,7 +60,8 @@ class Wire:
         return np.repeat(self._slots, self._sizes)[chosen], self._own_rows[chosen]
 
     def _columns(self, has_infos: bool) -> list[np.ndarray]:
-        return [*self._board.columns.values(), *[self._board.infos] * has_infos]
+        columns = list(self._board.columns.values())
+        return [*columns, self._board.infos] if has_infos else columns
 
     def _views(self, slot: int, has_infos: bool) -> tuple[list[memoryview], list[memoryview]]:
         if (slot, has_infos) not in self._whole:

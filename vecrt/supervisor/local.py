@@ -289,8 +289,9 @@ class LocalBackend:
             workers, self._workers = self._workers.values(), {}
             specs, self._specs = self._specs, []
             try:
-                for handle in workers if grace else ():
-                    handle.ask_to_close()
+                if grace:
+                    for handle in workers:
+                        handle.ask_to_close()
                 if self._inline_worker:
                     self._inline_worker.close(grace)
                 if grace:

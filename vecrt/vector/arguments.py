@@ -94,7 +94,9 @@ def env_mask(name: str, mask: Any, plan: Plan, idle: Any) -> np.ndarray:
     if len(mask) == len(starts):
         return mask
     chosen = np.logical_or.reduceat(mask, starts)
-    for env in (chosen & ~np.logical_and.reduceat(mask | idle, starts)).nonzero()[0]:
+    is_split = chosen & ~np.logical_and.reduceat(mask | idle, starts)
+    if is_split.any():
+        env = is_split.argmax()
         raise ValueError(
             f"`{name}` has only some of the rows {plan.edges[env]} to {plan.edges[env + 1] - 1}, which "
             f"belong to one {'batched' if plan.kind == 'batched' else 'multi-agent'} env: it takes all of "

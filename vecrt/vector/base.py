@@ -445,7 +445,8 @@ class Base:
             return
         self._processes = self.processes
         self.closed = True
-        self._supervisor.close(0.0 if terminate else CLOSE_SECONDS if timeout is None else timeout, finish)
+        grace = CLOSE_SECONDS if timeout is None else timeout
+        self._supervisor.close(0.0 if terminate else grace, finish)
         self._finalizer.cancel()
         if self._pinned:
             self._unpin()

@@ -140,7 +140,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def _step_in_halves(self, actions: Any, mask: np.ndarray | None) -> StepResult:
         before = self._supervisor.submissions
         try:
-            self.step_async(actions) if mask is None else self.step_async(actions, mask)
+            if mask is None:  # A subclass written for Gymnasium has no `mask`.
+                self.step_async(actions)
+            else:
+                self.step_async(actions, mask)
             return self.step_wait()
         except BaseException:
             self._supervisor.give_up(before)
@@ -202,7 +205,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def _reset_in_halves(self, seed: Seeds, options: ResetOptions, mask: np.ndarray | None) -> Any:
         before = self._supervisor.submissions
         try:
-            self.reset_async(seed, options) if mask is None else self.reset_async(seed, options, mask)
+            if mask is None:
+                self.reset_async(seed, options)
+            else:
+                self.reset_async(seed, options, mask)
             return self.reset_wait()
         except BaseException:
             self._supervisor.give_up(before)

@@ -326,7 +326,9 @@ class Group:
         executor.start_closing(close)
         if not is_watched:
             executor.wait_until(lambda: not left, _UNWATCHED_CLOSE_SECONDS)
-        for index in list(left) if is_watched else []:
+            executor.close()
+            return
+        for index in list(left):
             self._progress.mark(progress.CLOSE, index)
             try:
                 executor.wait_until(functools.partial(_lacks, left, index))

@@ -75,8 +75,9 @@ class Parts:
                 raise ValueError(f"the run has {len(settings.env_names)} envs, and `env` has {len(envs)}")
             return envs
         stored = [_needed(name, "env") for name in settings.env_names]
-        for name in [] if self.trust else stored:
-            names.check_makes_envs(name, "the run's run.json")
+        if not self.trust:
+            for name in stored:
+                names.check_makes_envs(name, "the run's run.json")
         return stored
 
     def eval_tasks(self, settings: Settings) -> Tasks:

@@ -96,8 +96,9 @@ def train(
     for name in ("config", "callbacks", "progress", "_trainer"):
         del arguments[name]
     given = configured(config, arguments)
-    for name in {"env", "out"} - given.keys():
-        raise TypeError(f"`train` needs `{name}`, as an argument or in the config")
+    for name in ("env", "out"):
+        if name not in given:
+            raise TypeError(f"`train` needs `{name}`, as an argument or in the config")
     folder, is_exact = RunFolder(given.pop("out")), bool(given.pop("exact_resume", False))
     resume, stop_after = given.pop("resume", False) or is_exact, given.pop("stop_after", None)
     vector_kwargs, max_lag = dict(given.pop("vector_kwargs", {})), given.pop("max_lag", None)
