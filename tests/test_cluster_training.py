@@ -101,11 +101,13 @@ def test_buffers_reach_the_global_copy_in_the_gradient_mode():
         def build_encoder(self):
             return torch.nn.BatchNorm1d(4)
 
-    shared = dataclasses.replace(job(epochs=3), architecture=Normed)
+    shared = dataclasses.replace(job(epochs=3, normalize_observations=False), architecture=Normed)
     with contextlib.closing(GradientTrainer(shared, RayCollectors(shared, Needs(1), 0))) as trainer:
         trainer.update()
     (norm,) = [each for each in trainer.agent.network.model.modules() if hasattr(each, "running_var")]
-    assert norm.num_batches_tracked == 3 and (norm.running_var != 1).all()
+    assert norm.num_batches_tracked == 3
+    # Three steps leave 0.9 ** 3 of the first variance, 1. The cart and the pole move little in 16 steps.
+    assert norm.running_var[[0, 2]].tolist() == pytest.approx([0.729, 0.729], abs=0.01)
 
 
 @slow
