@@ -76,7 +76,7 @@ class Surroundings:
         self._thread = threading.get_ident()
         self._has_seen_torch = randomness.has_torch()
         self._homes: list[str | None] = [None] * len(span)
-        self.switch: Any = None
+        self.switch: core.Switch | None = None
 
     def start(self, generation: int, load_prologue: Callable[[], Callable[[], Any] | None]) -> None:
         """Run the prologue as the host. The envs start in its folder, and their streams follow its seeds."""

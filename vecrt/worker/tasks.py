@@ -52,21 +52,33 @@ class BoardPart:
         self.resetting_tasks = {protocol.STEP_AND_RESET}
         if board.plan.autoreset_mode is AutoresetMode.SAME_STEP:
             self.resetting_tasks.add(protocol.STEP)
-        self._core_arrays = self._arrays_for_core() if core and board.is_plain else None
 
-    def _arrays_for_core(self) -> tuple[Any, ...]:
-        board, rows, envs = self.board, self.rows, protocol.as_slice(self.span)
-        actions = [
-            [cells[rows], codes[rows], np.array(getattr(leaf, "shape", ()), np.intp)]
-            for cells, codes, leaf in zip(
-                board.actions.cells, board.actions.codes, board.action_layout.leaves
-            )
+    @functools.cached_property
+    def _observation_cells(self) -> Any:
+        """Nested like the space: an array for each fixed leaf, and a list for each ragged one."""
+        layout = self.board.layout
+        fixed = [leaf[:, self.rows] for leaf in self.board.leaves]
+        ragged = [[values, self.rows.start] for values in self.ragged]
+        return layout.build(layout.interleave(fixed, ragged))
+
+    @functools.cached_property
+    def _action_cells(self) -> Any:
+        """Nested like the space: for each leaf its cells, its codes and its shape."""
+        layout, area = self.board.action_layout, self.board.actions
+        leaves = [
+            [cells[self.rows], codes[self.rows], np.array(getattr(leaf, "shape", ()), np.intp)]
+            for cells, codes, leaf in zip(area.cells, area.codes, layout.leaves)
         ]
-        fixed = [leaf[:, rows] for leaf in board.leaves]
-        ragged = [[values, rows.start] for values in self.ragged]
-        return (
-            board.layout.build(board.layout.interleave(fixed, ragged)),
-            board.action_layout.build(actions),
+        return layout.build(leaves)
+
+    def make_stepper(self, status: Progress, surroundings: Surroundings) -> "core.Stepper | None":
+        """The compiled core's loop over these envs, or None if it cannot step them."""
+        board, rows, envs = self.board, self.rows, protocol.as_slice(self.span)
+        if not core or not board.is_plain:
+            return None
+        return core.Stepper(  # It takes no keywords. `_core.pyi` names these.
+            self._observation_cells,
+            self._action_cells,
             DTYPES,
             board.columns["rewards"][:, rows],
             tuple(board.columns[name][:, rows] for name in _FLAGS),
@@ -74,15 +86,12 @@ class BoardPart:
             board.tasks[envs],
             board.slots[envs],
             board.seconds[envs],
+            status.page,
+            EnvState.RUNNING,
+            EnvState.ENDED,
+            protocol.STEP in self.resetting_tasks,
+            surroundings.switch,
         )
-
-    def make_stepper(self, status: Progress, surroundings: Surroundings) -> Any:
-        """The compiled core's loop over these envs, or None if it cannot step them."""
-        if self._core_arrays is None:
-            return None
-        step_resets = protocol.STEP in self.resetting_tasks
-        states = EnvState.RUNNING, EnvState.ENDED
-        return core.Stepper(*self._core_arrays, status.page, *states, step_resets, surroundings.switch)
 
 
 class TaskRunner:
