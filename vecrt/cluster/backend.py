@@ -73,6 +73,7 @@ class RayBackend:
 
     Attributes:
         needs_room: False lets a replacement wait for a node for as long as it takes.
+        names_envs: False names a lost actor by its number, and not by its envs.
     """
 
     scale_option, file, is_remote = "num_actors", None, True
@@ -81,6 +82,7 @@ class RayBackend:
         self, placement: Placement, factories: Sequence[Factory], options: Options, first_ready: bool
     ) -> None:
         self.needs_room = True
+        self.names_envs = True
         self._placement = placement
         self._setups: list[bytes] = []
         self._actors = Actors(placement, self._setups.__getitem__)
@@ -292,7 +294,8 @@ class RayBackend:
             return
         envs = range(self.spans[line.first].start, self.spans[line.first + line.size - 1].stop)
         kind = WaitTimeout if isinstance(error, Silence) and self._step_timeout else WorkerError
-        failure = kind(f"the actor of {name_envs(envs)} was lost: {departure.cause}")
+        name = f"the actor of {name_envs(envs)}" if self.names_envs else f"actor {line.index}"
+        failure = kind(f"{name} was lost: {departure.cause}")
         loss = Reply(0, b"", failure, is_planned=departure.kind == "drain")
         self._lines[line.index] = _Line(line.index, line.first, line.size, loss)
         replies.update({line.drivers_lane(own): loss for own in line.running})

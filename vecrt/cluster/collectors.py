@@ -75,6 +75,7 @@ class RayCollectors:
             for index, share in enumerate(self.shares)
         ]
         self._backend = RayBackend(placement, factories, Options(), first_ready=False)
+        self._backend.names_envs = False
         self._supervisor = _TolerantSupervisor(self._backend, max_restarts)
         # By actor, the calls that it has not answered. Only the first has been sent.
         self._calls: list[deque[tuple[Round, Order]]] = [deque() for _ in self.shares]
