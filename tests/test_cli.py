@@ -9,6 +9,7 @@ import pytest
 from tests.checks import ROOT, run_script, slow
 from vecrt import learning
 from vecrt.batching.compiled import core
+from vecrt.cli.bench import _is_too_cheap
 from vecrt.system import native
 
 
@@ -126,3 +127,11 @@ def test_a_missing_extra_says_what_to_install(tmp_path):
                 print(str(error).split()[-1])
     """
     assert run_script(tmp_path, source).split() == ["'.[ray]'", "'.[learn-torch]'"]
+
+
+@pytest.mark.parametrize(
+    ("serial_rate", "gain", "expected"), [(90_000, 1.06, True), (90_000, 2.0, False), (1_000, 1.06, False)]
+)
+def test_bench_calls_an_env_too_cheap_only_if_it_is_quick_and_gains_little(serial_rate, gain, expected):
+    figures = {"vecrt_ratio": {"sync": gain}, "steps_per_second": {"sync": serial_rate}}
+    assert _is_too_cheap(figures, None, num_envs=32) is expected

@@ -27,6 +27,8 @@ from vecrt.vector.registry import factory_for
 from vecrt.worker.factories import Factory
 
 _ROUNDS = 5
+_WORTHWHILE_GAIN = 1.3
+_CHEAP_SECONDS = 0.001  # For a step of all envs in one process.
 _LABELS = {
     "vecrt": "vecrt",
     "serial": "vecrt, no workers",
@@ -94,9 +96,8 @@ def _measure(
         }
         in_caller = functools.partial(make, num_workers=0, threads_per_worker=None)
         is_async = envs._plan.executor == "loop"
-        if (
-            envs.agents or envs.num_envs > len(factories) or is_async
-        ):  # Gymnasium's classes cannot hold these.
+        owns_several_rows = envs.agents or envs.num_envs > len(factories)
+        if owns_several_rows or is_async:  # Gymnasium's classes cannot hold these.
             peers = {"serial": lambda: timing.Stepper(in_caller(factories))}
         failures = {}
         for name, build in peers.items():
@@ -132,6 +133,7 @@ def _measure(
         "suggested_num_workers": advice.num_workers,
         "suggested_threads_per_worker": advice.threads_per_worker,
         "advice": advice.reason,
+        "too_cheap": _is_too_cheap(report, with_policy, len(factories)),
     }
 
 
@@ -142,6 +144,15 @@ def _figures(rates: dict[str, list[float]]) -> dict[str, Any]:
         "spread": {name: [min(own), max(own)] for name, own in rates.items()},
         "vecrt_ratio": {name: medians["vecrt"] / rate for name, rate in medians.items()},
     }
+
+
+def _is_too_cheap(alone: dict[str, Any], with_policy: dict[str, Any] | None, num_envs: int) -> bool:
+    """Whether workers gain little over one process, and the cause is that the envs take so little time."""
+    serial = "sync" if "sync" in alone["vecrt_ratio"] else "serial"
+    if serial not in alone["vecrt_ratio"]:
+        return False
+    gain = min(figures["vecrt_ratio"][serial] for figures in (alone, with_policy) if figures)
+    return gain < _WORTHWHILE_GAIN and num_envs / alone["steps_per_second"][serial] < _CHEAP_SECONDS
 
 
 def _policy(envs: AsyncVectorEnv) -> Callable[[Any], Any] | None:
@@ -198,6 +209,11 @@ def _show(report: dict[str, Any]) -> None:
     print(
         "The compiled core is in use." if core else "The compiled core is not in use: this is Python alone."
     )
+    if report["too_cheap"]:
+        print(
+            "This env is too cheap to gain much: one process steps all its copies in under a millisecond. "
+            "Workers pay off with a slower env, or with a larger --num-envs."
+        )
     settings = f"num_workers={report['suggested_num_workers']}"
     if threads := report["suggested_threads_per_worker"]:
         settings += f", threads_per_worker={threads}"
