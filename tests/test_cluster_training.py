@@ -4,6 +4,8 @@ import contextlib
 import copy
 import csv
 import dataclasses
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -93,6 +95,19 @@ def test_a_callback_reaches_the_envs_on_actors_and_wrappers_keep_their_moments(t
     )
     assert seen[-1] == (1.0, 2.0, 3.0, 4.0)
     assert learning.load_env(tmp_path).get_wrapper_attr("obs_rms").count > 16
+
+
+@slow
+def test_the_envs_of_a_lost_actor_keep_their_places_and_get_their_attributes_again():
+    with contextlib.closing(RayCollectors(job(), Needs(2), max_restarts=1)) as collectors:
+        envs = collectors.resting_envs()
+        envs.set_attr("gravity", [1.0, 2.0, 3.0, 4.0])
+        os.kill(envs.apply(lambda env: os.getpid(), indices=[0])[0], signal.SIGKILL)
+        assert envs.get_attr("gravity") == (None, None, 3.0, 4.0)
+        envs.set_attr("gravity", [30.0, 20.0], indices=[2, 1])
+        while len(collectors.ready()) < 2:
+            time.sleep(0.05)
+        assert envs.get_attr("gravity") == (1.0, 20.0, 30.0, 4.0)
 
 
 @slow

@@ -55,9 +55,9 @@ class ActorCollector:
     def close(self) -> None:
         self._trainer.close()
 
-    def _set_on_envs(self, attributes: dict[str, list[Any]]) -> None:
+    def _set_on_envs(self, attributes: dict[str, dict[int, Any]]) -> None:
         for name, values in attributes.items():
-            self._trainer.resting_envs().set_attr(name, values)
+            self._trainer.resting_envs().set_attr(name, list(values.values()), list(values))
 
     env_attributes = property(fset=_set_on_envs)  # The supervisor sets this on a replacement.
 

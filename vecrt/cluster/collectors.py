@@ -23,6 +23,7 @@ from vecrt.supervisor.backend import divide
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.supervisor import Fault, Supervisor
 from vecrt.system.clock import SLICE
+from vecrt.vector.arguments import Indices, choose
 from vecrt.worker.errors import Failure
 from vecrt.worker.progress import CLOSE_SECONDS
 
@@ -79,7 +80,7 @@ class RayCollectors:
         self._supervisor = _TolerantSupervisor(self._backend, max_restarts)
         # By actor, the calls that it has not answered. Only the first has been sent.
         self._calls: list[deque[tuple[Round, Order]]] = [deque() for _ in self.shares]
-        self._attributes: dict[str, list[Any]] = {}  # What `set_attr` gave each env.
+        self._attributes: dict[str, dict[int, Any]] = {}  # What `set_attr` gave each env.
         self._have_old_attributes: set[int] = set()  # The replacements that a `set_attr` has missed.
         try:
             self._supervisor.start(slots=2, any_bounds=False)
@@ -166,30 +167,50 @@ class RayCollectors:
     def finish(self, round: Round) -> list[Collected]:
         collected = list(self.gather(round).values())
         if learned := [own for each in collected for own in each.learned if own]:
-            self._remember("learned_moments", [pooled(learned)] * self.num_envs)
+            self._remember("learned_moments", dict.fromkeys(range(self.num_envs), pooled(learned)))
         return collected
 
-    def set_attr(self, name: str, values: list[Any]) -> None:
-        self.ask_envs("set_attr", lambda share: (name, values[share.start : share.stop]), {})
+    def set_attr(self, name: str, values: dict[int, Any]) -> None:
+        """`values` are by env."""
+
+        def arguments(share: range) -> tuple[Any, ...]:
+            own = _own_values(values, share)
+            return name, list(own.values()), list(own)
+
+        self.ask_envs("set_attr", list(values), arguments, {})
         self._remember(name, values)
         self._have_old_attributes |= set(range(len(self.shares))) - set(self._available())
 
-    def _remember(self, name: str, values: list[Any]) -> None:
+    def _remember(self, name: str, values: dict[int, Any]) -> None:
         """An actor that is replaced sets this attribute of its envs."""
-        self._attributes[name] = values
+        self._attributes[name] = self._attributes.pop(name, {}) | values
         for history, share in zip(self._supervisor.histories, self.shares):
-            own = {key: each[share.start : share.stop] for key, each in self._attributes.items()}
+            own = {key: _own_values(each, share) for key, each in self._attributes.items()}
             history.attributes[_ATTRIBUTES] = pickling.dumps(own)
 
     def ask_envs(
-        self, method: str, arguments: Callable[[range], tuple[Any, ...]], keywords: dict[str, Any]
+        self,
+        method: str,
+        envs: list[int],
+        arguments: Callable[[range], tuple[Any, ...]],
+        keywords: dict[str, Any],
     ) -> tuple[Any, ...]:
-        """Call a method of each actor's vector env, with the `arguments` for its share. Join the results."""
+        """Call a method of the vector env of each actor that has some of `envs`. Return each env's result.
+
+        `arguments` makes those for an actor's share. The method must answer for `envs` in their order.
+        """
+        pickles = {
+            actor: pickling.dumps((method, arguments(share), keywords))
+            for actor, share in enumerate(self.shares)
+            if any(env in share for env in envs)
+        }
         round = Round(set())
-        pickles = [pickling.dumps((method, arguments(share), keywords)) for share in self.shares]
-        for actor, pickled in enumerate(pickles):
+        for actor, pickled in pickles.items():
             self._add_call(round, actor, "ask_envs", pickled)
-        return tuple(value for own in self.gather(round).values() for value in own or ())
+        found: dict[int, Any] = {}
+        for actor, results in self.gather(round).items():
+            found.update(zip([env for env in envs if env in self.shares[actor]], results or ()))
+        return tuple(found.get(env) for env in envs)
 
     def resting_envs(self) -> "RemoteEnvs":
         return RemoteEnvs(self)
@@ -202,26 +223,41 @@ class RayCollectors:
         self._supervisor.close(CLOSE_SECONDS * (len(self.shares[0]) + 3))
 
 
+def _own_values(values: dict[int, Any], share: range) -> dict[int, Any]:
+    """By the places of the envs in their actor."""
+    return {env - share.start: value for env, value in values.items() if env in share}
+
+
 class RemoteEnvs:
-    """`run.envs` on Ray. The envs of an actor that is lost, or is being replaced, give no result."""
+    """`run.envs` on Ray. An env whose actor is lost, or is being replaced, has None as its result."""
 
     def __init__(self, collectors: RayCollectors) -> None:
         self._collectors = collectors
         self.num_envs = collectors.num_envs
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return self._collectors.ask_envs("call", lambda share: (name, *args), kwargs)
+        return self._collectors.ask_envs("call", self._choose(None), lambda share: (name, *args), kwargs)
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
+    def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
+        return self._ask_some("get_attr", name, indices)
 
-    def apply(self, function: Callable[[Any], Any]) -> tuple[Any, ...]:
-        return self._collectors.ask_envs("apply", lambda share: (function,), {})
+    def apply(self, function: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
+        return self._ask_some("apply", function, indices)
 
-    def set_attr(self, name: str, values: Any) -> None:
-        values = list(values) if isinstance(values, list | tuple) else [values] * self.num_envs
-        if len(values) != self.num_envs:
-            raise ValueError(
-                f"expected one value, or one for each of {self.num_envs} envs, got {len(values)}"
-            )
-        self._collectors.set_attr(name, values)
+    def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
+        envs = self._choose(indices)
+        values = list(values) if isinstance(values, list | tuple) else [values] * len(envs)
+        if len(values) != len(envs):
+            raise ValueError(f"expected one value, or one for each of {len(envs)} envs, got {len(values)}")
+        self._collectors.set_attr(name, dict(zip(envs, values)))
+
+    def _ask_some(self, method: str, argument: Any, indices: Indices) -> tuple[Any, ...]:
+        envs = self._choose(indices)
+
+        def arguments(share: range) -> tuple[Any, ...]:
+            return argument, [env - share.start for env in envs if env in share]
+
+        return self._collectors.ask_envs(method, envs, arguments, {})
+
+    def _choose(self, indices: Indices) -> list[int]:
+        return choose(indices, self.num_envs)
