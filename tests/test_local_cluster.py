@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import kubernetes_validate
 import psutil
@@ -13,6 +14,7 @@ import typer
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+import vecrt
 import vecrt.cli
 from tests.checks import ROOT, assert_all_end, run_script, slow, start_script
 from tests.envs import counters
@@ -107,3 +109,11 @@ def test_the_start_script_refuses_before_it_starts_anything(arguments, message, 
     # Without a PATH it could not start Ray even if the check failed.
     done = subprocess.run(command, env={"HOME": str(tmp_path), "PATH": ""}, capture_output=True, text=True)
     assert done.returncode == 2 and message in done.stderr
+
+
+@slow
+def test_its_runtime_env_may_name_a_local_folder(tmp_path):
+    (tmp_path / "greeting.txt").write_text("hello")
+    with vecrt.cluster.local_cluster(nodes=1, runtime_env={"working_dir": str(tmp_path)}):
+        with vecrt.cluster.RayVectorEnv(counters(1)) as envs:
+            assert envs.apply(lambda env: Path("greeting.txt").read_text()) == ("hello",)

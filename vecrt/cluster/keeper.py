@@ -47,7 +47,9 @@ class Keeper:
     def _add(self, **arguments: Any) -> Any:
         size = min(_STORE_BYTES, psutil.virtual_memory().available // 16)
         # Nodes that shared this folder would delete each other's copy of a job's working directory.
-        arguments["runtime_env_dir_name"] = f"runtime_resources_{len(self._cluster.list_all_nodes())}"
+        # The head keeps the usual name, which `ray.init` uses for what it uploads.
+        if nodes := self._cluster.list_all_nodes():
+            arguments["runtime_env_dir_name"] = f"runtime_resources_{len(nodes)}"
         return self._cluster.add_node(node_ip_address="127.0.0.1", object_store_memory=size, **arguments)
 
     def kill(self, node: str) -> None:
