@@ -382,7 +382,7 @@ def test_an_env_that_holds_the_interpreter_for_long_is_not_taken_for_a_frozen_ac
 
 
 @slow
-def test_close_reaches_every_env_after_the_driver_has_forked_and_past_one_that_hangs(tmp_path, capfd):
+def test_close_reaches_every_env_after_the_driver_has_forked_and_past_one_that_hangs(tmp_path, capfd, caplog):
     class Closing(Counter):
         def __init__(self, number):
             super().__init__()
@@ -397,6 +397,7 @@ def test_close_reaches_every_env_after_the_driver_has_forked_and_past_one_that_h
     with vecrt.AsyncVectorEnv(counters(1)):
         envs.close(timeout=1)
         assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
+    assert "the `close` of env 0 took more than 1 s" in caplog.text
     assert "ignored" not in capfd.readouterr().err.lower()
 
 

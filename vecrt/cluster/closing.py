@@ -1,5 +1,6 @@
 """Having the actors close their envs."""
 
+import logging
 import pickle
 from time import monotonic
 
@@ -10,6 +11,8 @@ from vecrt.cluster.messages import CLOSED
 from vecrt.system.clock import SLICE
 from vecrt.worker.progress import CLOSE_SECONDS
 
+logger = logging.getLogger("vecrt")
+
 
 def close_envs(are_busy: dict[Link, bool], grace: float, turns: int) -> None:
     """Each actor gets `grace` seconds for each of `turns` things that it closes.
@@ -17,25 +20,35 @@ def close_envs(are_busy: dict[Link, bool], grace: float, turns: int) -> None:
     This is a message, and not the end of the connection, which a fork of the driver would keep open. An actor
     that is busy must first answer its request, and is given up if it takes too long for that.
     """
-    began = monotonic()
-    deadlines = {}
-    for link, is_busy in are_busy.items():
-        link.drop_partial_reply()
-        if not is_busy:
-            link.send(pickle.dumps(float(grace)))
-        deadlines[link] = began + (min(grace, CLOSE_SECONDS) if is_busy else grace * turns)
     busy = {link for link, is_busy in are_busy.items() if is_busy}
+    deadlines = dict.fromkeys(busy, monotonic() + min(grace, CLOSE_SECONDS))
+
+    def ask(link: Link) -> None:
+        link.send(pickle.dumps(float(grace)))
+        deadlines[link] = monotonic() + grace * turns
+
+    def give_up(link: Link) -> None:
+        del deadlines[link]
+        logger.warning("actor %d did not answer, so its envs may not have been closed", link.actor.index)
+
+    for link in are_busy:
+        link.drop_partial_reply()
+        if link not in busy:
+            ask(link)
     waiter = Waiter()
     while deadlines:
         for link in waiter.wait_for_replies(list(deadlines), every=False, timeout=SLICE):
             try:
-                is_done = link.receive() == [CLOSED]
+                first, *warnings = link.receive()
             except ray.exceptions.RayError:
-                is_done = True
-            if is_done:
+                give_up(link)
+                continue
+            if first == CLOSED:
                 del deadlines[link]
+                for warning in warnings:
+                    logger.warning("%s", bytes(warning).decode())
             elif link in busy:
                 busy.remove(link)
-                link.send(pickle.dumps(float(grace)))
-                deadlines[link] = monotonic() + grace * turns
-        deadlines = {link: deadline for link, deadline in deadlines.items() if deadline > monotonic()}
+                ask(link)
+        for link in [link for link, deadline in deadlines.items() if deadline < monotonic()]:
+            give_up(link)

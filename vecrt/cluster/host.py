@@ -1,8 +1,10 @@
 """The actor's side of the Ray backend: local workers, whose orders and results pass through it."""
 
 import dataclasses
+import logging.handlers
 import os
 import pickle
+import sys
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -60,8 +62,7 @@ class Host:
         """Return the frames of the reply."""
         fields = pickle.loads(message)
         if isinstance(fields, float):
-            self._close(grace=fields)
-            return [CLOSED]
+            return [CLOSED, *[warning.encode() for warning in self._close(grace=fields)]]
         request = Request(*fields)
         self._prepare(request)
         replies = self._begin_epoch(request) if request.epoch != self._epoch else {}
@@ -148,7 +149,11 @@ class Host:
     def serve(self) -> None:
         self._listener.serve(self.exchange)
 
-    def _close(self, grace: float) -> None:
+    def _close(self, grace: float) -> list[str]:
+        """Returns the warnings, which belong in the driver's log."""
         backend, self._backend = self._backend, None
+        logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
+        logging.getLogger("vecrt").addHandler(logged)
         if backend:
             backend.close(grace)
+        return [record.getMessage() for record in logged.buffer]

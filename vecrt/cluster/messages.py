@@ -25,5 +25,6 @@ class Request(NamedTuple):
     patience: float
 
 
-# In place of a request, the driver may send the seconds that each env gets to close. This is the reply.
+# In place of a request, the driver may send the seconds that each env gets to close.
+# The reply is this frame, and one for each warning.
 CLOSED = b"closed"
