@@ -18,6 +18,7 @@ from vecrt.supervisor.options import Options
 PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
+    ROOT / "CONTRIBUTING.md",
     ROOT / "workers/README.md",
     *sorted(ROOT.glob("docs/*.md")),
 ]
