@@ -1,5 +1,10 @@
 """What the caller and a worker say to each other. Each order gets exactly one reply.
 
+The *board* is the shared memory with each env's *task*, such as STEP, its action, and several *slots* of
+results. An *order* tells a worker to do the tasks on the board, or has a message with a request. A
+worker's *span* is the range of its envs, and an env's *place* is its position in that. An env fills one
+*row* of a batch, or several. The *usual* step is one of all envs, with nothing to send beside the board.
+
 A worker has two lanes, and each lane has at most one order at a time. The first lane has the worker's envs
 with even numbers, and the second those with odd ones, so the worker can step one half while the caller has
 the other. Lanes are numbered through all workers: those of worker w are 2 * w and 2 * w + 1.
@@ -58,7 +63,7 @@ class Order(NamedTuple):
 
 
 def request(method: str, *args: Any, observes: bool = False, steps: float = 0) -> Order:
-    """An order to call a method of the worker's `Server`."""
+    """An order to call a method of the worker's `Requests`."""
     # The tasks' payloads are bytes already, and the standard pickler takes a tenth of the time.
     dumps = pickling.dumps_reply if method == "advance" else pickling.dumps
     return Order(dumps((method, args)), observes, steps)

@@ -57,9 +57,11 @@ class _TolerantSupervisor(Supervisor):
             return fault
         self._retired.add(lane // LANES)
         if left := len(self.spans) - len(self._retired):
-            logger.warning("going on with %d actors: %s", left, fault[0])
+            logger.warning("going on with %d actors: %s", left, fault.error)
             return None
-        fault[0].add_note(f"No actor is left, and max_actor_restarts={self._options.max_restarts} is spent.")
+        fault.error.add_note(
+            f"No actor is left, and max_actor_restarts={self._options.max_restarts} is spent."
+        )
         return fault
 
 

@@ -80,12 +80,13 @@ class LocalBackend:
         self._inline_assignment = _assignment(shares[-1], options, self._family if is_dedicated else None)
         self._inline_worker: InlineWorker | None = None
         self._mailboxes = [Mailbox() for _ in range(LANES * len(shares))]
-        remote = shares[:-1] if options.steps_in_caller else shares
-        self._signals = Signals(len(remote))
-        self._first_lanes = [LANES * worker for worker in range(len(remote))]
-        self._silence = {LANES * worker: 0 for worker in range(len(shares))}
+        process_shares = shares[:-1] if options.steps_in_caller else shares
+        self._signals = Signals(len(process_shares))
+        self._first_lanes = [LANES * worker for worker in range(len(process_shares))]
+        # What a step usually gets: 0 from every worker, which is success with no message.
+        self._all_ok_replies = {LANES * worker: 0 for worker in range(len(shares))}
         allowed = sorted(native.affinity() or ())
-        homes = allowed if len(remote) == len(allowed) == len(shares) else [-1] * len(remote)
+        homes = allowed if len(process_shares) == len(allowed) == len(shares) else [-1] * len(process_shares)
         origin, threads = Origin.capture(), max(1, cores // len(shares))
         self._specs = [
             WorkerSpec(
@@ -101,9 +102,9 @@ class LocalBackend:
                 mailboxes=[self._mailboxes[lane] for lane in lanes_of(worker)],
                 log=native.shared_file(),
             )
-            for worker, (share, home) in enumerate(zip(remote, homes))
+            for worker, (share, home) in enumerate(zip(process_shares, homes))
         ]
-        context = options.context if remote else native.START_METHODS[0]
+        context = options.context if process_shares else native.START_METHODS[0]
         self._starter = Starter(self._specs, context, options.daemon, options.replaces)
         self._workers: dict[int, WorkerProcess] = {}
         self._clock, self._next_check = clock.RunningClock(), 0.0
@@ -223,17 +224,17 @@ class LocalBackend:
 
     def step_all(self, timeout: float) -> dict[int, Any] | None:
         if self._streams:
-            self.send(dict.fromkeys(self._silence, Order()))
+            self.send(dict.fromkeys(self._all_ok_replies, Order()))
             return self.wait(True, timeout)
         self._signals.ring(self._first_lanes, 0)
         if self._inline_worker:
             self._inline_worker.ring(LANES * self._inline, 0)
             replies = self._collect(True, timeout)
-            return None if replies == self._silence else replies
+            return None if replies == self._all_ok_replies else replies
         words = self._signals.collect(True, timeout)
         if self._family.flag[0] == offspring.UNWATCHED:
             self._keep_watch()
-        return None if words == self._silence else self._replies(words)
+        return None if words == self._all_ok_replies else self._replies(words)
 
     def _keep_watch(self) -> None:
         with self._lock:
@@ -247,7 +248,7 @@ class LocalBackend:
         return Reply(flags, message) if (flags := word % (1 << SIZE_SHIFT)) else message
 
     def _find_losses(self) -> dict[int, Reply]:
-        """Of busy lanes. An idle worker that died is found by its next order."""
+        """Find the busy lanes whose worker has died or hangs. An idle one is found by its next order."""
         losses, now = {}, self._clock()
         with self._lock:
             for worker, handle in self._workers.items():

@@ -26,22 +26,22 @@ class Diagnosis(NamedTuple):
     cause: str
     lost: range  # The envs that a restart has to rebuild.
     suspects: Sequence[int]  # The envs whose step or reset may be the cause. Only threads give several.
-    is_fatal: bool  # Without a restart, nothing can go on.
+    requires_restart: bool  # Without a restart, nothing can go on.
     is_restartable: bool
 
 
-class Referee(Protocol):
+class EpisodeKeeper(Protocol):
     """Has a say in restarts while episodes are being scored."""
 
-    forgives: bool  # An env that fails in a step or a reset gives that task up, and spends no budget.
+    skips_failures: bool  # An env that fails in a step or a reset gives that task up, and spends no budget.
 
-    def is_playing(self, envs: range) -> bool:
+    def has_episode_running(self, envs: range) -> bool:
         """Whether replacing these envs now would cut an episode short."""
 
     def report(self, envs: Sequence[int], error: BaseException) -> None:
         """One of `envs` has failed, and `error` is about to be raised."""
 
-    def forgive(self, suspects: Sequence[int], error: BaseException) -> None:
+    def skip_failed(self, suspects: Sequence[int], error: BaseException) -> None:
         """One of these envs has failed, and they all give their tasks up."""
 
 
@@ -68,13 +68,13 @@ class Recovery:
         self._pending = pending
         self._workers = [_Worker() for _ in self._spans]
         self._unbuilt: dict[int, set[int]] = {}  # By lane, the envs that its order is rebuilding.
-        self.set_referee(None)
+        self.set_episode_keeper(None)
 
-    def set_referee(self, referee: Referee | None) -> None:
-        self.referee = referee
-        forgives = referee is not None and referee.forgives
-        self.keeps_results = self._options.replaces or self._backend.is_remote or forgives
-        if forgives:
+    def set_episode_keeper(self, keeper: EpisodeKeeper | None) -> None:
+        self.keeper = keeper
+        skips_failures = keeper is not None and keeper.skips_failures
+        self.keeps_results = self._options.replaces or self._backend.is_remote or skips_failures
+        if skips_failures:
             self.forget_results()  # Their ragged values may not have been kept.
 
     def forget_results(self) -> None:
@@ -83,12 +83,12 @@ class Recovery:
             state.has_results, state.journal = False, b""
 
     def note_usual_step(self) -> None:
-        """Of all workers, none of which sent a message."""
+        """Count a step that every worker has finished with no message."""
         for state in self._workers:
             state.steps += 1
             state.has_results = True
 
-    def note_defeat(self, lane: int, order: Order) -> None:
+    def note_final_failure(self, lane: int, order: Order) -> None:
         """The lane's order has failed for good."""
         state = self._workers[self._lanes.worker_of(lane)]
         state.journal = b""
@@ -120,7 +120,7 @@ class Recovery:
         self._workers[worker].journal = reply.message or self._workers[worker].journal
         lost = self._spans[worker]
         return Diagnosis(
-            reply.loss, str(reply.loss), lost, reply.suspects, is_fatal=True, is_restartable=True
+            reply.loss, str(reply.loss), lost, reply.suspects, requires_restart=True, is_restartable=True
         )
 
     def _read_exception(self, lane: int, message: Any) -> Diagnosis:
@@ -128,20 +128,23 @@ class Recovery:
         order, worker = self._pending[lane], self._lanes.worker_of(lane)
         raised = pickling.loads(message)
         is_rebuilding = self.board is None or lane in self._unbuilt
-        is_fatal = raised.phase == progress.BUILD or (raised.phase == progress.START and is_rebuilding)
-        # A step that came before any reset is the caller's fault, and one that was given up needs no retry.
-        is_wanted = order.observes and (self._workers[worker].has_results or not order.steps)
-        is_in_env = is_wanted and raised.phase in (progress.STEP, progress.RESET, progress.OBSERVE)
-        if self.referee and self.referee.forgives and raised.phase == progress.RETRY:
-            is_in_env = is_wanted
+        requires_restart = raised.phase == progress.BUILD or (
+            raised.phase == progress.START and is_rebuilding
+        )
+        # A step is retried only if the worker has valid results. It has none before the first reset, or
+        # after an order has failed for good.
+        is_worth_retrying = order.observes and (self._workers[worker].has_results or not order.steps)
+        is_in_env = is_worth_retrying and raised.phase in (progress.STEP, progress.RESET, progress.OBSERVE)
+        if self.keeper and self.keeper.skips_failures and raised.phase == progress.RETRY:
+            is_in_env = is_worth_retrying
         is_before_call = not order.observes and raised.phase == progress.RESET
         return Diagnosis(
             error=raised.exception(),
             cause=f"{raised.summary} ({raised.where})\n{raised.trace}",
             lost=self._spans[worker] if raised.env is None else range(raised.env, raised.env + 1),
             suspects=[raised.env] if is_in_env else [],
-            is_fatal=is_fatal,
-            is_restartable=is_fatal or is_in_env or is_before_call or self.restarts_after_calls,
+            requires_restart=requires_restart,
+            is_restartable=requires_restart or is_in_env or is_before_call or self.restarts_after_calls,
         )
 
     def restart(self, lane: int, failure: Diagnosis, reply: Reply) -> bool:
@@ -149,17 +152,19 @@ class Recovery:
         worker = self._lanes.worker_of(lane)
         state, is_gone = self._workers[worker], reply.loss is not None
         if not state.has_results and self._backend.retry_clean(worker, failure.error):
-            self._backend.send({lane: self.replace(lane, self._spans[worker], whole=True, is_first=True)})
+            self._backend.send(
+                {lane: self.begin_rebuild(lane, self._spans[worker], new_process=True, is_first=True)}
+            )
             return True
         if self.board is None:
             return False
         reason = failure.cause.partition("\n")[0]
         for env in failure.lost:
-            self.histories[env].last_loss = reason
-        if self.referee and self.referee.forgives and self._have_tasks_to_give_up(failure.suspects):
-            self.referee.forgive(failure.suspects, failure.error)
+            self.histories[env].last_rebuild_reason = reason
+        if self.keeper and self.keeper.skips_failures and self._have_tasks_to_give_up(failure.suspects):
+            self.keeper.skip_failed(failure.suspects, failure.error)
             self.board.tasks[list(failure.suspects)] = ABANDON
-            self._backend.send({lane: self.replace(lane, failure.lost, is_gone)})
+            self._backend.send({lane: self.begin_rebuild(lane, failure.lost, is_gone)})
             return True
         paid: Collection[int] = ()
         if reply.was_closing:  # An env that hangs while it is closed for its restart has paid already.
@@ -171,7 +176,7 @@ class Recovery:
             charged, self._options.max_restarts, state.steps, failure.cause, failure.error
         )
         if delay is not None:
-            self._backend.send({lane: self.replace(lane, failure.lost, is_gone, delay)})
+            self._backend.send({lane: self.begin_rebuild(lane, failure.lost, is_gone, delay)})
         return delay is not None
 
     def _have_tasks_to_give_up(self, suspects: Sequence[int]) -> bool:
@@ -180,15 +185,17 @@ class Recovery:
     def unbuilt_of(self, worker: int) -> set[int]:
         return {env for envs in self._unbuilt.values() for env in envs if env in self._spans[worker]}
 
-    def replace(self, lane: int, envs: range, whole: bool, delay: float = 0, is_first: bool = False) -> Order:
+    def begin_rebuild(
+        self, lane: int, envs: range, new_process: bool, delay: float = 0, is_first: bool = False
+    ) -> Order:
         """Return the order that rebuilds `envs` and then does the lane's pending one.
 
-        With `whole` the worker itself is replaced, so its other lanes must not be running.
+        With `new_process`, first end the worker and start another. Its other lanes must not be running.
         """
         worker, board = self._lanes.worker_of(lane), self.board
         order, state = self._pending[lane], self._workers[worker]
         self._unbuilt.setdefault(lane, set()).update(envs)
-        if whole:
+        if new_process:
             for other in list(self._unbuilt):
                 if other != lane and self._lanes.worker_of(other) == worker:
                     del self._unbuilt[other]
@@ -196,7 +203,7 @@ class Recovery:
             self._backend.start(worker)
         if board is None:
             return order
-        if notice := restarts.unrepeated([self.histories[env] for env in envs]):
+        if notice := restarts.take_lost_calls_notice([self.histories[env] for env in envs]):
             restarts.logger.warning("rebuilding %s. %s", name_envs(envs), notice)
         moving = self._envs_with_tasks(worker)
         replacements, opened = {}, dict[bytes, list[Any]]()

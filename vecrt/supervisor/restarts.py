@@ -28,10 +28,12 @@ class History:
     calls: set[str] = field(default_factory=set)  # Those that may have changed it since it was built.
     ragged: tuple[bytes, int] = (b"", 0)  # The reply with its latest ragged values, and its first row in it.
     causes: list[str] = field(default_factory=list)  # Of its restarts.
-    last_loss: str = "it was recycled"  # Why it was last rebuilt, whether or not that spent a restart.
+    last_rebuild_reason: str = (
+        "it was recycled"  # Why it was last rebuilt, whether or not that spent a restart.
+    )
     replaced: int = 0  # Also by recycling.
     streak: int = 0  # Restarts in a row with no real step in between.
-    failed_at: float = -np.inf  # Its worker's count of steps.
+    steps_at_last_failure: float = -np.inf  # By its worker's count.
 
     def replacement(self, board: Board, slot: int | None, opened: dict[bytes, list[Any]]) -> Replacement:
         """`slot` has its last good results, if it has any.
@@ -64,7 +66,7 @@ class History:
         return int(sequence.generate_state(1)[0]) >> 2 | 1 << 30
 
 
-def unrepeated(lost: Sequence[History]) -> str:
+def take_lost_calls_notice(lost: Sequence[History]) -> str:
     """Return a sentence about the calls that new envs miss, if there are any, and forget those."""
     calls = sorted({call for history in lost for call in history.calls})
     for history in lost:
@@ -92,9 +94,9 @@ def charge(
     for history in lost:
         history.causes.append(cause.partition("\n")[0])
         # The step that reports a loss and the reset after it show nothing about the new env.
-        history.streak = history.streak + 1 if steps - history.failed_at <= 2 else 0
-        history.failed_at = steps
-    notice = unrepeated(lost)
+        history.streak = history.streak + 1 if steps - history.steps_at_last_failure <= 2 else 0
+        history.steps_at_last_failure = steps
+    notice = take_lost_calls_notice(lost)
     logger.warning(
         "restart %d of %d: %s", len(worst.causes), budget, f"{cause}\n{notice}" if notice else cause
     )

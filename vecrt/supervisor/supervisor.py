@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections import Counter
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium.error import ClosedEnvironmentError
 
@@ -25,18 +25,23 @@ from vecrt.board.protocol import (
 from vecrt.supervisor.backend import Backend
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.planning import make_plan
-from vecrt.supervisor.recovery import Recovery, Referee
+from vecrt.supervisor.recovery import EpisodeKeeper, Recovery
 from vecrt.supervisor.recycling import Recycler
 from vecrt.system.clock import SLICE, RunningClock
 from vecrt.worker.building import Description
 from vecrt.worker.errors import WorkerError, name_envs
 from vecrt.worker.progress import CLOSE_SECONDS
 
-# For a worker that is replaced while its env lanes have orders. Nobody gets its reply.
+# For a worker that is replaced while its env lanes have orders. It is a copy of NOTHING that `is` tells
+# apart, since nobody gets its reply.
 _ONLY_REBUILD = NOTHING._replace()
-Fault = tuple[BaseException, str | None]  # An error, and the reason why it is fatal if it is.
 
 _supervisors: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
+
+
+class Fault(NamedTuple):
+    error: BaseException
+    fatal_reason: str | None  # None if the envs can go on after a reset.
 
 
 class Supervisor:
@@ -44,13 +49,13 @@ class Supervisor:
 
     An order is retried on rebuilt envs while the budget lasts.
 
-    Each of the user's calls lies between `begin` and `end`. From its first change until `end` the state is in
-    doubt, so an exception at any instruction, such as Ctrl-C, is noticed by the next `begin`. That takes the
-    truth from the backend, and asks for a reset.
+    Each of the user's calls lies between `begin` and `end`, and sets `is_mid_call` before it changes
+    anything. If `begin` finds that still set, the last call was interrupted, as by Ctrl-C. It then asks the
+    backend which lanes owe a reply, and requires a reset.
 
     Attributes:
         activity: What the pending orders are for, as given to `submit`, until their replies are handed over.
-        is_in_doubt: Set by `submit` and `wait`, and by the dispatcher before it changes state of its own.
+        is_mid_call: Set by `submit` and `wait`, and by the dispatcher before it changes state of its own.
         usual_orders: Those that tell every worker to do all its tasks on the board.
         needs_reset: Why no env can step until all are reset.
     """
@@ -72,7 +77,7 @@ class Supervisor:
         self._recovery = Recovery(backend, options, self._pending)
         self.histories = self._recovery.histories
         self._replies: dict[int, Any] = {}
-        self.is_in_doubt = False
+        self.is_mid_call = False
         self._broken: str | None = None
         self._advice: str | None = None
         self._has_advised = False
@@ -103,11 +108,13 @@ class Supervisor:
         return [reply for _, reply in sorted((self.wait() or {}).items())]
 
     def begin(self) -> bool:
-        """Returns whether the envs can step at once."""
+        """Start a user's call: raise if closed or broken, and clean up after an interrupted call.
+
+        Returns `is_ready_to_step`.
+        """
         if self._broken:
-            self.check_open()
-            raise WorkerError(f"this cannot go on, because {self._broken}; close it and build a new one")
-        if self.is_in_doubt:
+            self._raise_broken()
+        if self.is_mid_call:
             self.needs_reset = "a call was interrupted"
             self.activity, self._replies = None, {}
             self._queue.clear()
@@ -119,40 +126,46 @@ class Supervisor:
                     first, second = lanes_of(worker)
                     self._pending[first] = NOTHING
                     self._pending.pop(second, None)
-                    self.backend.send({first: self._recovery.replace(first, self.spans[worker], whole=True)})
-            self.is_in_doubt = False
+                    self.backend.send(
+                        {first: self._recovery.begin_rebuild(first, self.spans[worker], new_process=True)}
+                    )
+            self.is_mid_call = False
         return not (self.activity or self.needs_reset or self._pending)
 
     def end(self) -> None:
-        self.is_in_doubt = False
+        self.is_mid_call = False
         if self.is_closed or self._advice:
             self.check_open()
             advice, self._advice = self._advice, None
             warnings.warn(advice or "", stacklevel=4)  # Last, since a filter may turn it into an exception.
 
     def check_owner(self) -> None:
-        """Before a lock is taken, which in a fork may belong to a thread that is not there."""
+        """Raise in a forked child. Call this before taking a lock, which a thread of the parent may hold."""
         if self.is_forked:
-            self.begin()
+            self._raise_broken()
+
+    def _raise_broken(self) -> None:
+        self.check_open()
+        raise WorkerError(f"this cannot go on, because {self._broken}; close it and build a new one")
 
     def check_open(self) -> None:
         if self.is_closed:
             raise ClosedEnvironmentError(f"Trying to operate on `{self._name}`, after a call to `close()`.")
 
     def give_up(self, submissions: int) -> None:
-        """After an exception between the two halves of a call, which began at that count of submissions.
+        """After an exception between an `_async` call and its `_wait`. `submissions` is the count before.
 
         Nobody will wait for the call's results.
         """
         if self.activity and self.submissions != submissions:
-            self.is_in_doubt = True
+            self.is_mid_call = True
 
     def demand_reset(self, cause: str) -> None:
         self.needs_reset = cause
 
     @property
     def is_sound(self) -> bool:
-        return not self._broken and not self.is_in_doubt
+        return not self._broken and not self.is_mid_call
 
     @property
     def is_ready_to_step(self) -> bool:
@@ -162,9 +175,9 @@ class Supervisor:
     def is_idle(self) -> bool:
         return not self._pending
 
-    def set_referee(self, referee: Referee | None) -> None:
-        """While no order is pending. After a referee is set, the first order must reset every env."""
-        self._recovery.set_referee(referee)
+    def set_episode_keeper(self, keeper: EpisodeKeeper | None) -> None:
+        """While no order is pending. After a keeper is set, the first order must reset every env."""
+        self._recovery.set_episode_keeper(keeper)
 
     def is_due(self, worker: int) -> bool:
         """Whether the worker waits to be recycled."""
@@ -172,7 +185,7 @@ class Supervisor:
 
     def submit(self, orders: dict[int, Order], activity: str | None = None, resets: bool = False) -> None:
         """Send orders to lanes that have none. `resets` says that they reset every env."""
-        self.is_in_doubt, self.activity = True, activity
+        self.is_mid_call, self.activity = True, activity
         self.submissions += 1
         self._pending.update(orders)
         if resets:
@@ -213,14 +226,16 @@ class Supervisor:
         else:
             del self._queue[lane]
         self._recycler.start_anew(worker, self._pending[lane].steps)
-        return {lane: self._recovery.replace(lane, self.spans[worker], whole=True)}
+        return {lane: self._recovery.begin_rebuild(lane, self.spans[worker], new_process=True)}
 
     def _recycles_before(self, worker: int, order: Order) -> bool:
         if self._recycler is None or not order.observes:
             return False
-        if self._recovery.referee is None:
+        if self._recovery.keeper is None:
             return bool(order.steps) and self._recycler.is_due(worker)
-        return self._recycler.is_due(worker) and not self._recovery.referee.is_playing(self.spans[worker])
+        return self._recycler.is_due(worker) and not self._recovery.keeper.has_episode_running(
+            self.spans[worker]
+        )
 
     def _has_other_running(self, lane: int) -> bool:
         """Whether another lane of the same worker has an order that was sent."""
@@ -266,7 +281,7 @@ class Supervisor:
 
         If a call on an env lane fails, the exception takes the place of its message.
         """
-        self.is_in_doubt = True
+        self.is_mid_call = True
         pending, replies = self._pending, self._replies
         clock = None if timeout is None or once else RunningClock()
         patience = SLICE if timeout is None else min(timeout, SLICE)
@@ -276,7 +291,7 @@ class Supervisor:
             for lane, reply in found.items():
                 if type(reply) is Reply:
                     if reply.loss or reply.flags & FAILED:
-                        fault = self._worse(fault, self._recover(lane, reply))
+                        fault = self._merge_faults(fault, self._recover(lane, reply))
                         continue
                     if reply.flags & MOSTLY_WAITS:
                         self._advise(lane // LANES)
@@ -287,10 +302,12 @@ class Supervisor:
                     if order is _ONLY_REBUILD:
                         del replies[lane]
             if fault:
-                if not fault[1]:
+                if not fault.fatal_reason:
                     self._dispatch()
-                self._broken, self.activity, self.is_in_doubt = self._broken or fault[1], None, False
-                raise fault[0]
+                self._broken = self._broken or fault.fatal_reason
+                self.activity = None
+                self.is_mid_call = False
+                raise fault.error
             if self._queue:
                 self._dispatch()
             if not pending or (replies and not every):
@@ -304,24 +321,31 @@ class Supervisor:
         return replies
 
     @staticmethod
-    def _worse(first: Fault | None, second: Fault | None) -> Fault | None:
-        return (first[0], first[1] or second[1]) if first and second else first or second
+    def _merge_faults(first: Fault | None, second: Fault | None) -> Fault | None:
+        """The first error is the one to raise, and it is fatal if either is."""
+        if first is None or second is None:
+            return first or second
+        return Fault(first.error, first.fatal_reason or second.fatal_reason)
 
     def drain(self, timeout: float | None = None) -> bool:
         """Wait for orders whose results nobody wants any more, and drop those. Returns False on a timeout."""
         while self._pending or self._replies:
             try:
                 if self.wait(timeout=timeout) is None:
-                    self.is_in_doubt = False
+                    self.is_mid_call = False
                     return False
             except Exception:
-                if self._broken or self.is_in_doubt:
+                if self._broken or self.is_mid_call:
                     raise
-        self.activity, self.is_in_doubt = None, False
+        self.activity, self.is_mid_call = None, False
         return True
 
     def _recover(self, lane: int, reply: Reply) -> Fault | None:
-        """Restart what was lost, or return its error."""
+        """Restart what was lost, or return the fault to raise.
+
+        There is none either if the order waits for the worker's other lanes, or if an env lane's error
+        becomes its reply.
+        """
         self.check_open()
         worker = self._lanes.worker_of(lane)
         if reply.loss and self._has_other_running(lane):
@@ -338,16 +362,16 @@ class Supervisor:
         if failure.is_restartable and recovery.restart(lane, failure, reply):
             return None
         order = self._pending.pop(lane)
-        recovery.note_defeat(lane, order)
+        recovery.note_final_failure(lane, order)
         reason = failure.cause.partition("\n")[0]
         if order.observes or order is _ONLY_REBUILD:
             self.needs_reset = reason
-            if recovery.referee:
-                recovery.referee.report(failure.suspects or failure.lost, failure.error)
-        elif is_env_lane(lane) and not failure.is_fatal:
+            if recovery.keeper:
+                recovery.keeper.report(failure.suspects or failure.lost, failure.error)
+        elif is_env_lane(lane) and not failure.requires_restart:
             self._replies[lane] = failure.error
             return None
-        return failure.error, reason if failure.is_fatal else None
+        return Fault(failure.error, reason if failure.requires_restart else None)
 
     def _advise(self, worker: int) -> None:
         if not self._has_advised and (len(self.spans) > 1 or self.backend.processes()):

@@ -67,7 +67,7 @@ def supervised(method: _Method) -> _Method:
 
 
 class Base:
-    """A subclass calls `_open`, and implements `_settle` and `_discard_pending`."""
+    """A subclass calls `_open`, and implements `_require_idle` and `_discard_pending`."""
 
     _any_bounds: ClassVar[bool] = False  # Whether the envs' action spaces may differ in their bounds.
     _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
@@ -88,7 +88,7 @@ class Base:
     def _batch_size(self) -> int:
         return self.num_envs
 
-    def _settle(self, call: str) -> None:
+    def _require_idle(self, call: str) -> None:
         """Bring every worker to rest, or raise if `call` cannot be made now."""
         raise NotImplementedError
 
@@ -284,7 +284,7 @@ class Base:
     @supervised
     def snapshot(self, indices: Indices = None) -> tuple[Any, ...]:
         """Return a picklable state of every env, or of those in `indices`, for `restore`."""
-        self._check_in_step(was_reset=True)
+        self._check_no_reset_needed(was_reset=True)
         envs = self._choose(indices)
         states = self._ask("snapshot", envs, lambda own: request("snapshot", own))
         given = [dict(self._supervisor.histories[env].attributes) for env in envs]
@@ -331,7 +331,7 @@ class Base:
     def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
         """Send each worker `make(its envs)`, and return each env's result."""
         orders = self._orders(envs, make, self._lane_of)
-        self._settle(call)
+        self._require_idle(call)
         self._supervisor.submit(orders)
         try:
             return self._results(envs, self._supervisor.wait() or {}, self._lane_of)
@@ -426,7 +426,7 @@ class Base:
         )
         self._checks_twins = False
 
-    def _check_in_step(self, was_reset: bool = False) -> None:
+    def _check_no_reset_needed(self, was_reset: bool = False) -> None:
         if cause := self._supervisor.needs_reset:
             raise ResetNeeded(f"the envs are out of step, so reset all of them. The cause: {cause}")
         if was_reset and not self._was_reset:

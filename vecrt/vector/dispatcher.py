@@ -149,14 +149,14 @@ class Dispatcher:
         """
         supervisor = self._supervisor
         if self._is_never_whole:
-            supervisor.is_in_doubt = True
+            supervisor.is_mid_call = True
             if renews_all:
                 supervisor.needs_reset = None
             self.send(slice(0, self.count), tasks, payloads)
             return
         if self._pinned:
             self._pinned.wait()
-        supervisor.is_in_doubt = True
+        supervisor.is_mid_call = True
         if self._next_slots is not None:
             self._slot, self._next_slots = self._slot_cells[0], None
         last = self._slot
@@ -180,7 +180,7 @@ class Dispatcher:
         if sent or self._pinned or self._next_slots:
             self.send_all(STEP, board.actions.divide_sent(sent, range(self.count)))
             return self._read_all(self.wait_for_all() or {})
-        self._supervisor.is_in_doubt = True
+        self._supervisor.is_mid_call = True
         last = self._slot
         self._slot = slot = self._lender.slot_after(last) if self._lender.lends else last ^ 1
         board.cells[:] = self._step_cells[last][slot]
@@ -229,7 +229,7 @@ class Dispatcher:
         """Give tasks to envs that are with the caller. Each goes out as soon as its lane is free."""
         if self._pinned:
             self._pinned.wait()
-        self._supervisor.is_in_doubt = True
+        self._supervisor.is_mid_call = True
         if self._next_slots is None:
             first = self._lender.slot_after(self._slot)
             second = self._lender.slot_after(first)
@@ -246,7 +246,7 @@ class Dispatcher:
     def ask(self, orders: dict[int, Order]) -> Question:
         """Send calls to env lanes, each as soon as it is free. `collect` brings the answers."""
         assert isinstance(self._queue, EnvLanesQueue)
-        self._supervisor.is_in_doubt = True
+        self._supervisor.is_mid_call = True
         question = self._queue.ask(orders)
         self._send_queued()
         return question
@@ -291,7 +291,7 @@ class Dispatcher:
         """Return the first `count` rows that are ready, or None if `timeout` seconds pass first."""
         if self.is_whole and count == self._board.size:
             return self.receive_all(timeout, copies=True)
-        self._supervisor.is_in_doubt = True
+        self._supervisor.is_mid_call = True
         clock = None if timeout is None else RunningClock(longest=timeout)
         if self.arrived >= count and self._queue.has_unsent:
             self.collect(0)
@@ -310,7 +310,7 @@ class Dispatcher:
 
     def receive_half(self, parity: int) -> Batch:
         """Return the rows of `halves[parity]` in their order, after a `send` to all of them."""
-        self._supervisor.is_in_doubt = True
+        self._supervisor.is_mid_call = True
         while not self._lanes_of_halves[parity].isdisjoint(self._queue.rows_sent):
             self.collect(None)
         own, others, has_messages = [], deque[Arrival](), False
@@ -349,7 +349,7 @@ class Dispatcher:
 
     def finish_tasks(self) -> None:
         """Wait until every worker is at rest. The results are kept for `receive`."""
-        self._supervisor.is_in_doubt = True
+        self._supervisor.is_mid_call = True
         while not self._supervisor.is_idle:
             self.collect(None)
 

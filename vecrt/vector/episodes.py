@@ -78,7 +78,9 @@ def run_episodes(
             if on_episode is not None:
                 on_episode(episode)
 
-        rules = Rules(players, max_steps, records=record, forgives=on_error == "record", on_episode=announce)
+        rules = Rules(
+            players, max_steps, records=record, skips_failures=on_error == "record", on_episode=announce
+        )
         return _play(envs, policy, mask_key, scenarios, rules, videos)
 
 
@@ -104,7 +106,7 @@ def _play(
         act_until_done(source, actor, job)
         _leave_at_rest(envs)
 
-    runner.run(play, referee=job)
+    runner.run(play, keeper=job)
     envs._after_acting()
     return [job.results[number] for number in range(len(scenarios))]
 

@@ -121,10 +121,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             raise self._turns.refusal()
         try:
             if mask is not None or not self._steps_in_one or not supervisor.begin():
-                return self._step_in_halves(actions, mask)
+                return self._step_async_and_wait(actions, mask)
             self._note_step()
             result = self._dispatcher.step_all(actions)
-            self._runner.has_stepped = True
+            self._runner.has_manual_steps = True
             if isinstance(result, Batch):
                 result = self._result(result)
             elif self._device:
@@ -137,7 +137,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             lock.release()
         return result
 
-    def _step_in_halves(self, actions: Any, mask: np.ndarray | None) -> StepResult:
+    def _step_async_and_wait(self, actions: Any, mask: np.ndarray | None) -> StepResult:
         before = self._supervisor.submissions
         try:
             if mask is None:  # A subclass written for Gymnasium has no `mask`.
@@ -152,18 +152,18 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     @supervised
     def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
         if not self._supervisor.is_ready_to_step:
-            self._settle("step_async", discard_pending=True)
-            self._check_in_step()
+            self._require_idle("step_async", discard_pending=True)
+            self._check_no_reset_needed()
         tasks: np.ndarray | int = STEP
         if mask is not None:
-            self._check_in_step(was_reset=True)
+            self._check_no_reset_needed(was_reset=True)
             tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
         if self._is_manual:
             self._check_none_ended(tasks)
         payloads = self._dispatcher.put_actions(actions, self._rows, self.num_envs)
         self._dispatcher.send_all(tasks, payloads, "step")
         if mask is None:
-            self._runner.has_stepped = True
+            self._runner.has_manual_steps = True
         else:
             self._runner.note_steps(np.equal(tasks, STEP)[self._dispatcher.env_of_row])
         self._note_step()
@@ -200,9 +200,9 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         An integer seeds env i with `seed + i`, and a `SeedSequence` gives each an independent stream. A list
         of seeds or of options has one entry for each env.
         """
-        return self._turns.run(self._reset_in_halves, seed, options, mask)
+        return self._turns.run(self._reset_async_and_wait, seed, options, mask)
 
-    def _reset_in_halves(self, seed: Seeds, options: ResetOptions, mask: np.ndarray | None) -> Any:
+    def _reset_async_and_wait(self, seed: Seeds, options: ResetOptions, mask: np.ndarray | None) -> Any:
         before = self._supervisor.submissions
         try:
             if mask is None:
@@ -223,7 +223,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
             options, name = dict(options or ()), "options['reset_mask']"  # type: ignore[arg-type]
             mask = options.pop("reset_mask")
         resets = self._reset_payloads(range(self._count), seed, options)
-        self._settle("reset_async", discard_pending=True)
+        self._require_idle("reset_async", discard_pending=True)
         if mask is not None or name != "mask":
             chosen = self._env_mask(name, mask)
             if not chosen.any():
@@ -252,7 +252,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def restore(self, states: Sequence[Any], indices: Indices = None) -> Any:
         """Put states from `snapshot` into every env, or into those in `indices`. Returns all observations."""
         chosen = self._checked_states(states, indices)
-        self._settle("restore", discard_pending=True)
+        self._require_idle("restore", discard_pending=True)
         self._check_may_keep(chosen)
         self._renew(RESTORE, self._note_states(chosen), None)
         batch = self._dispatcher.receive_all()
@@ -261,7 +261,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     def _check_may_keep(self, renewed: dict[int, Any]) -> None:
         if len(renewed) < self._count:
-            self._check_in_step(was_reset=True)
+            self._check_no_reset_needed(was_reset=True)
 
     def _renew(self, task: int, payloads: dict[int, bytes], activity: str | None) -> None:
         chosen = np.isin(np.arange(self._count), list(payloads))
@@ -304,7 +304,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         if where == "workers" and overlap:
             raise ValueError("`overlap` is for a policy in the caller: in the workers, nobody waits anyway")
         self._discard_pending("rollout")
-        self._check_in_step(was_reset=True)
+        self._check_no_reset_needed(was_reset=True)
         if self._is_manual:
             self._check_none_ended(STEP)
         self._prepare_masks(mask_key)
@@ -323,7 +323,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     @supervised
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         orders = self._orders(self._choose(None), self._call_order(name, args, kwargs), self._lane_of)
-        self._settle("call_async")
+        self._require_idle("call_async")
         self._supervisor.submit(orders, "call")
         self._note_call(f"call({name!r})", self._choose(None))
 
@@ -337,10 +337,13 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         return self._results(self._choose(None), replies, self._lane_of)
 
     def _discard_pending(self, call: str) -> None:
-        self._settle(call, discard_pending=True)
+        self._require_idle(call, discard_pending=True)
 
-    def _settle(self, call: str, discard_pending: bool = False) -> None:
-        """If the last wait timed out, `discard_pending=True` throws that step away."""
+    def _require_idle(self, call: str, discard_pending: bool = False) -> None:
+        """Wait until the workers are idle, or raise if an `_async` call is pending.
+
+        If the last wait timed out, `discard_pending=True` throws that step away.
+        """
         if self._runner.is_running:
             if discard_pending:
                 raise RuntimeError(f"`{call}` cannot be called while vecrt is running a policy on these envs")

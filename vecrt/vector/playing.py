@@ -26,7 +26,7 @@ class Rules:
     envs: frozenset[int]  # Those that may play.
     max_steps: int | None
     records: bool
-    forgives: bool  # An env that fails ends its episode with that error, and the others go on.
+    skips_failures: bool  # An env that fails ends its episode with that error, and the others go on.
     on_episode: Callable[[Episode], Any]
 
 
@@ -45,7 +45,7 @@ class _Game:
 
 
 class EpisodesJob:
-    """It is also the supervisor's `Referee`.
+    """It is also the supervisor's `EpisodeKeeper`.
 
     Attributes:
         results: By the scenario's number.
@@ -55,7 +55,7 @@ class EpisodesJob:
         self, envs: Base, source: Source, scenarios: list[Scenario], rules: Rules, videos: Videos | None
     ) -> None:
         self.results: dict[int, Episode] = {}
-        self.forgives = rules.forgives
+        self.skips_failures = rules.skips_failures
         self._envs = envs
         self._source = source
         self._scenarios = scenarios
@@ -235,10 +235,10 @@ class EpisodesJob:
         playing = self._scenarios_in(worker)
         return bool(playing) and not self._suspected.isdisjoint({*playing, self._unplayed[0]})
 
-    def is_playing(self, envs: range) -> bool:
+    def has_episode_running(self, envs: range) -> bool:
         return any(game.has_begun for env, game in self._games.items() if env in envs)
 
-    def forgive(self, suspects: Sequence[int], error: BaseException) -> None:
+    def skip_failed(self, suspects: Sequence[int], error: BaseException) -> None:
         games = [self._games[env] for env in suspects if env in self._games]
         if len(suspects) > 1:
             self._suspected.update(game.number for game in games)

@@ -47,13 +47,13 @@ _Outcome = tuple["asyncio.Future[Any]", Any, BaseException | None]
 
 
 class Relay:
-    """Carries out commands, and settles their futures. It is also the supervisor's `Referee`.
+    """Carries out commands, and settles their futures. It is also the supervisor's `EpisodeKeeper`.
 
     Args:
         on_free: It gets each env that is ready for a new holder.
     """
 
-    forgives = True
+    skips_failures = True
 
     def __init__(self, pool: Pool, on_free: Callable[[int], None]) -> None:
         self._pool = pool
@@ -74,7 +74,7 @@ class Relay:
         self._failure: BaseException | None = None  # After it, nothing works.
         self._closing: dict[str, Any] = {}
         pool._was_reset = True
-        self._supervisor.set_referee(self)
+        self._supervisor.set_episode_keeper(self)
         self._thread = threading.Thread(target=self._run, name="vecrt-async-pool", daemon=True)
         self._thread.start()
 
@@ -207,7 +207,7 @@ class Relay:
             self._finish(env, result)
 
     def _loss(self, env: int) -> WorkerError:
-        cause = self._supervisor.histories[env].last_loss
+        cause = self._supervisor.histories[env].last_rebuild_reason
         return WorkerError(f"the episode of env {env} was lost with its worker, so reset the env: {cause}")
 
     def _take_answer(self, env: int) -> None:
@@ -231,7 +231,7 @@ class Relay:
         for each in parked:
             worker = self._pool._lane_of[each] // LANES
             is_due = self._failure is None and self._supervisor.is_due(worker)
-            if is_due and self.is_playing(self._supervisor.spans[worker]):
+            if is_due and self.has_episode_running(self._supervisor.spans[worker]):
                 self._parked.append(each)
             else:
                 self._on_free(each)
@@ -252,10 +252,10 @@ class Relay:
             with contextlib.suppress(RuntimeError):  # The loop is closed.
                 loop.call_soon_threadsafe(_settle, outcomes)
 
-    def is_playing(self, envs: range) -> bool:
+    def has_episode_running(self, envs: range) -> bool:
         return any(env in envs for env in self._playing)
 
-    def forgive(self, suspects: Sequence[int], error: BaseException) -> None:
+    def skip_failed(self, suspects: Sequence[int], error: BaseException) -> None:
         for env in suspects:
             self._errors[env] = error if len(suspects) == 1 else copy.copy(error)
 

@@ -21,7 +21,7 @@ from vecrt.batching.rollouts import Rollout
 from vecrt.board import protocol
 from vecrt.board.board import Board
 from vecrt.supervisor.checks import check_count
-from vecrt.supervisor.recovery import Referee
+from vecrt.supervisor.recovery import EpisodeKeeper
 from vecrt.supervisor.supervisor import Supervisor
 from vecrt.vector import arguments
 from vecrt.vector.dispatcher import Dispatcher
@@ -48,7 +48,8 @@ class PolicyRunner:
     """Keeps each row's policy state and episode figures true, whatever else the user does with the envs.
 
     Attributes:
-        has_stepped: All rows have taken a step with no policy. Setting this is cheaper than `note_steps`.
+        has_manual_steps: The user has called `step`, so the policy's state is stale. It is a cheap
+            `note_steps` for all rows.
         counts_steps: The owner gives `counter` the results of such steps.
     """
 
@@ -61,7 +62,7 @@ class PolicyRunner:
         self._carried = Carried.nothing(self._board.size)
         self._stepped = np.zeros(self._board.size, np.bool_)
         self.counter = EpisodeCounter(self._board.size, has_agents=self._board.plan.kind == "rows")
-        self.has_stepped = False
+        self.has_manual_steps = False
         self.counts_steps = False
         self.is_running = False
 
@@ -74,16 +75,16 @@ class PolicyRunner:
 
     def forget(self, rows: RowIndex) -> None:
         """The rows are in episodes of which nothing is known, as after a restore."""
-        self._catch_up()
+        self._apply_manual_steps()
         self._carried.stale[rows] = True
         self.counter.forget(rows)
 
-    def _catch_up(self) -> None:
-        stepped = self._stepped | self.has_stepped
+    def _apply_manual_steps(self) -> None:
+        stepped = self._stepped | self.has_manual_steps
         self._carried.stale |= stepped
         if not self.counts_steps:
             self.counter.forget(stepped)
-        self._stepped[:] = self.has_stepped = False
+        self._stepped[:] = self.has_manual_steps = False
 
     def check_mask_key(self, mask_key: Any) -> None:
         if mask_key is None:
@@ -119,14 +120,14 @@ class PolicyRunner:
         )
 
     def _carried_for(self, policy: AnyPolicy, mask_key: str | None) -> Carried:
-        self._catch_up()
+        self._apply_manual_steps()
         return self._carried.for_call(policy, mask_key)
 
-    def run(self, work: Callable[[], _Result], referee: Referee | None = None) -> _Result:
+    def run(self, work: Callable[[], _Result], keeper: EpisodeKeeper | None = None) -> _Result:
         """Call `work`, which runs a policy. After an exception in it, all envs have to be reset."""
         try:
             self.is_running = True
-            self._supervisor.set_referee(referee)
+            self._supervisor.set_episode_keeper(keeper)
             result = work()
             self._stop()
         except BaseException as error:
@@ -137,7 +138,7 @@ class PolicyRunner:
 
     def _stop(self) -> None:
         self.is_running = False
-        self._supervisor.set_referee(None)
+        self._supervisor.set_episode_keeper(None)
 
     def rollout_in_caller(self, request: RolloutRequest, source: Source) -> Rollout:
         actor = self.actor(request.policy, request.mask_key)

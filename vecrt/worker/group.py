@@ -50,11 +50,11 @@ class Group:
         self._unbuilt: dict[int, Replacement] = {}
         self._runners: list[TaskRunner] = []
         self._paddings: dict[tuple[int, int | None], Padding] = {}  # By task and label.
-        # By place, a range that runs to the end of the group and has only that env.
+        # For each env, a range with only its place. The core takes a start and a stride, and no stop.
         self._only = [range(index, len(span), len(span)) for index in range(len(span))]
 
     def use(self, executor: Executor) -> None:
-        """Before `attach`."""
+        """Let the envs wait at the same time. Call this before `attach`."""
         self.executor = executor
         self._marks = executor.marks
 
@@ -116,7 +116,7 @@ class Group:
         work.infos, infos.records = infos.records, []
 
     def _run_task(self, work: Work, index: int) -> None:
-        """A job."""
+        """Do one env's task, as a job of the executor."""
         assert self.executor is not None
         runner = self._runners[index]
         runner.infos.records = []

@@ -47,8 +47,8 @@ class Requests:
         self._span = assignment.span
         self._open_board = open_board
         self._progress = status
-        kind = ThreadSurroundings if assignment.threads else Surroundings
-        self._surroundings = kind(assignment.span, assignment.streams, assignment.family)
+        surroundings_class = ThreadSurroundings if assignment.threads else Surroundings
+        self._surroundings = surroundings_class(assignment.span, assignment.streams, assignment.family)
         self._builder = Builder(has_threads=bool(assignment.threads))
         self.group = Group(assignment.span, self._builder, self._surroundings, status)
         self._board: Board | None = None

@@ -102,7 +102,11 @@ class Server:
             self._stream.fetch(answer)
 
     def handle(self, number: int, word: int) -> int:
-        """Carry out the order of a lane, and return the word of its reply."""
+        """Carry out the order of a lane, and return the word of its reply.
+
+        The order's `word` is twice the size of its message, plus 1 for a half. So a word of 0 or 1 has no
+        message, and says to do the tasks on the board.
+        """
         number %= LANES
         lane = self._lanes[number]
         flags = 0

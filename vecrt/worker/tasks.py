@@ -161,7 +161,9 @@ class TaskRunner:
             payload = self._work.payloads.get(self._span[record.index])
             actions, at = self._board.actions.get(record.rows, payload), 0
         if record.in_place:
-            return self._drawing(record, record.kind.step, self._board.action_layout, actions, at)
+            return self._call_with_board_buffer(
+                record, record.kind.step, self._board.action_layout, actions, at
+            )
         return record.kind.step(self._board.action_layout, actions, at)
 
     def _report_loss(self, record: Record) -> None:
@@ -179,15 +181,15 @@ class TaskRunner:
         )
         record.restarted, record.finished = had_ended, first
 
-    def _finish(self, record: Record, result: Result, shared: int = 0) -> None:
+    def _finish(self, record: Record, result: Result, env_events: int = 0) -> None:
         """Store the result of a step, after a reset if the mode asks for one.
 
-        `shared` has the events that the result itself does not show.
+        `env_events` has the events that the result itself does not show.
         """
-        if not shared and record.kind.is_over(result):
-            shared |= _AFTER_END
+        if not env_events and record.kind.is_over(result):
+            env_events |= _AFTER_END
         if self._tasks[record.index] in self._part.resetting_tasks:
-            over = bool(shared & events.OVER)
+            over = bool(env_events & events.OVER)
             record.kind.store_final(self._targets[self._slots[record.index]], record.row, result, over)
             if over:
                 plan = self._board.plan
@@ -199,21 +201,21 @@ class TaskRunner:
                     # A rollout then loses what `step` would.
                     self._work.lane.journal.note(("passed", record.index))
                 result = observation, reward, result[2], result[3], info
-                shared |= events.RESET
-        self._store(record, result, shared)
+                env_events |= events.RESET
+        self._store(record, result, env_events)
 
     def _finish_reset(self, record: Record, result: tuple[Any, Any]) -> None:
         self._store(record, record.kind.first(*result), _AFTER_RESET)
 
-    def _store(self, record: Record, result: Result, shared: int) -> None:
-        """`shared` has the events of the env as a whole."""
+    def _store(self, record: Record, result: Result, env_events: int) -> None:
+        """`env_events` has the events of the env as a whole."""
         slot, infos = self._slots[record.index], self.infos.records
         target, earlier_infos = self._targets[slot], len(infos)
-        over = bool(shared & events.OVER)
-        waits = over and not shared & events.RESET
-        record.kind.store(target, record.row, result, over, waits)
-        record.kind.store_events(target, record.row, shared, waits)
-        record.state = EnvState.ENDED if waits else EnvState.RUNNING
+        over = bool(env_events & events.OVER)
+        awaits_reset = over and not env_events & events.RESET
+        record.kind.store(target, record.row, result, over, awaits_reset)
+        record.kind.store_events(target, record.row, env_events, awaits_reset)
+        record.state = EnvState.ENDED if awaits_reset else EnvState.RUNNING
         record.infos = infos[earlier_infos:]
         if record.restarted is not None:
             target.columns["events"][record.rows][record.restarted] |= events.RESTARTED
@@ -226,9 +228,15 @@ class TaskRunner:
 
     def _direct(self, record: Record) -> Callable[[Any], Any] | None:
         step = record.kind.known_step or record.kind.find_step()
-        return functools.partial(self._drawing, record, step) if step and record.in_place else step
+        return (
+            functools.partial(self._call_with_board_buffer, record, step)
+            if step and record.in_place
+            else step
+        )
 
-    def _drawing(self, record: Record, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call_with_board_buffer(
+        self, record: Record, function: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """Call `function` while the env's observation buffer is its own row."""
         assert record.in_place is not None
         board, slot = self._board, self._slots[record.index]
@@ -247,19 +255,19 @@ class TaskRunner:
 
     def _reset(self, record: Record, arguments: dict[str, Any]) -> tuple[Any, Any]:
         reset = (
-            functools.partial(self._drawing, record, record.kind.reset)
+            functools.partial(self._call_with_board_buffer, record, record.kind.reset)
             if record.in_place
             else record.kind.reset
         )
         self._cells[PHASE] = progress.RESET
         is_rebuilt = record.restarted is not None and record.restarted.all()
-        has_failed = is_rebuilt and any(value is not None for value in arguments.values())
+        may_be_bad_arguments = is_rebuilt and any(value is not None for value in arguments.values())
         if record.seed is not None and arguments.get("seed") is None:
             arguments["seed"] = record.seed
         try:
             result = reset(**arguments)
         except Exception:
-            if not has_failed:
+            if not may_be_bad_arguments:
                 raise
             reset()  # If a new env fails only with the caller's arguments, more restarts would not help.
             self._cells[PHASE] = progress.RETRY
