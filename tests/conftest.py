@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import vecrt
+from tests.checks import tiers
 from tests.waiting import building
 from vecrt.system import native
 
@@ -48,7 +49,7 @@ def context(request):
     return request.param
 
 
-@pytest.fixture(params=["turns", "threads", "async"])
+@pytest.fixture(params=tiers(["turns", "threads", "async"], "turns"))
 def way(request):
     """How the envs of a worker wait."""
     return request.param
@@ -66,7 +67,9 @@ def make_pool(way):
 
 def pytest_collection_modifyitems(items):
     """A clean start of envs that wait at the same time adds little to what the others show."""
-    for item in items:
+
+    def is_repeat(item):
         given = getattr(getattr(item, "callspec", None), "params", {})
-        if given.get("context") == "forkserver" and given.get("way") in ("threads", "async"):
-            item.add_marker(pytest.mark.slow)
+        return given.get("context") == "forkserver" and given.get("way") in ("threads", "async")
+
+    items[:] = [item for item in items if not is_repeat(item)]

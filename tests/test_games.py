@@ -8,10 +8,11 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import vecrt
+from tests.checks import tiers
 from tests.games import GAMES, Knockout, Visit, plain_loop, policy
 
 modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
-games = pytest.mark.parametrize("name", GAMES)
+games = pytest.mark.parametrize("name", tiers(GAMES, "knockout", "tictactoe"))
 
 
 def note_visits(visits, rows, observations, rewards, terminated, truncated, infos):

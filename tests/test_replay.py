@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from tests.checks import assert_same
+from tests.checks import assert_same, slow
 from tests.envs import counters
 from vecrt import learning
 from vecrt.learning.runs.folder import RunFolder
@@ -69,6 +69,7 @@ def stacked(length):
 
 
 @pytest.mark.parametrize(("length", "most_frames_a_step"), [(200, 1.3), (3, 3)])
+@slow
 def test_a_stack_keeps_each_frame_once(length, most_frames_a_step):
     replay = filled(SyncVectorEnv([functools.partial(stacked, length)] * 2), 100, buffer_size=1000)
     drawn = draw(replay, return_steps=1)
