@@ -31,10 +31,16 @@ class WriteAdapter:
         *,
         size: int | None = None,
     ) -> None:
-        """Aim at `array`, or at its row `batch_index`.
+        """Direct later writes to a slice of `array`.
 
-        `offset` and `size` count along the last axis: values of a vector, channels of an image.
-        Without `size` the slice runs to the end.
+        Args:
+            array: The array or list to write into.
+            offset: Where the slice starts on the last axis: a value of a vector, a channel of an image.
+            batch_index: If given, the target is this row of `array`.
+            size: The slice's length on the last axis. By default it runs to the end.
+
+        Raises:
+            IndexError: The row or the slice lies outside `array`.
         """
         if not isinstance(array, np.ndarray | list):
             raise TypeError(f"the target must be a NumPy array or a list, got {type(array).__name__}")
@@ -55,7 +61,11 @@ class WriteAdapter:
         self._array = target[..., offset:stop] if shape else target
         if len(shape) != 1:
             # One index counts in row-major order: through the whole row, or through a bounded slice.
-            whole, self._start = (target, offset) if size is None else (self._array, 0)
+            if size is None:
+                whole = target
+            else:
+                whole = self._array
+                self._start = 0
             self._flat = whole.reshape(-1) if whole.flags.c_contiguous else whole.flat
             self._size = whole.size - self._start
 

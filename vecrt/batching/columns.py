@@ -7,7 +7,7 @@ leaves either. Only a type that no Gymnasium space produces is pickled.
 
 import marshal
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -17,6 +17,7 @@ from gymnasium.spaces import GraphInstance
 from vecrt.batching import pickling
 from vecrt.batching.compiled import core
 
+# A column describes a list of values. It is one of the kinds below, followed by that kind's fields.
 Column = tuple[Any, ...]
 
 _PLAIN, _ARRAYS, _SCALARS, _GRAPHS, _TUPLES, _LISTS, _DICTS, _MIXED, _PICKLED = range(9)
@@ -101,6 +102,7 @@ class Encoder:
         return _DICTS, len(values), self.column(keys[0]), fields
 
     def _mixed(self, values: Sequence[Any], forms: Sequence[Any]) -> Column:
+        """Make one column for each distinct form. A value's tag is the number of its column."""
         numbers = {form: number for number, form in enumerate(dict.fromkeys(forms))}
         tags = [numbers[form] for form in forms]
         groups: list[list[Any]] = [[] for _ in numbers]
@@ -124,13 +126,15 @@ def decode(column: Column, message: Any, copy: bool = True) -> list[Any]:
     kind = column[0]
     if kind == _ARRAYS:
         _, dtype, tail, lengths, start = column
-        scalars = isinstance(lengths, int)
-        block = np.ndarray((lengths if scalars else sum(lengths), *tail), dtype, message, start)
+        are_scalars = isinstance(lengths, int)  # Arrays with no axes have a count in place of lengths.
+        block = np.ndarray((lengths if are_scalars else sum(lengths), *tail), dtype, message, start)
         if copy:
             block = block.copy()
-        if scalars:
+        if are_scalars:
             return [block[index, ...] for index in range(lengths)]
-        return (core and core.cut(block, lengths)) or _cut(block, lengths)
+        if core and (arrays := core.cut(block, lengths)):
+            return arrays
+        return _cut(block, lengths)
     if kind == _GRAPHS:
         fields = [decode(field, message, copy) for field in column[1]]
         # Three times as fast as the named tuple's own constructor.
@@ -138,20 +142,25 @@ def decode(column: Column, message: Any, copy: bool = True) -> list[Any]:
     if kind == _PLAIN:
         return column[1]
     if kind == _SCALARS:
-        return list(decode(column[1], message, False)[0])
+        return list(decode(column[1], message, copy=False)[0])
     if kind == _TUPLES or kind == _LISTS:
-        lists = _cut(decode(column[2], message, copy), column[1])
+        _, lengths, items = column
+        lists = _cut(decode(items, message, copy), lengths)
         return lists if kind == _LISTS else list(map(tuple, lists))
     if kind == _DICTS:
-        keys = decode(column[2], message)
-        fields = [decode(field, message, copy) for field in column[3]]
-        return [dict(zip(keys, row)) for row in (zip(*fields) if keys else repeat((), column[1]))]
+        _, count, key_column, field_columns = column
+        keys = decode(key_column, message)
+        fields = [decode(field, message, copy) for field in field_columns]
+        rows: Iterator[tuple[Any, ...]] = zip(*fields) if keys else repeat((), count)
+        return [dict(zip(keys, row)) for row in rows]
     if kind == _MIXED:
-        groups = [iter(decode(group, message, copy)) for group in column[2]]
-        return [next(groups[tag]) for tag in column[1]]
+        _, tags, group_columns = column
+        groups = [iter(decode(group, message, copy)) for group in group_columns]
+        return [next(groups[tag]) for tag in tags]
     return pickling.loads(column[1])
 
 
 def _cut(items: Any, lengths: list[int]) -> list[Any]:
+    """Cut `items` into consecutive slices of the given lengths."""
     stop = 0
     return [items[stop : (stop := stop + length)] for length in lengths]

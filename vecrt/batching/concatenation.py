@@ -15,9 +15,12 @@ from vecrt.batching.ragged import codec_for
 
 
 def create_empty_array(space: spaces.Space[Any], n: int | None = 1, fn: Callable[..., Any] = np.zeros) -> Any:
-    """Return a batch of `n` placeholders for `space`, or one unbatched sample if `n` is None.
+    """Return a batch of placeholders for `space`, such as `concatenate` takes for `out`.
 
-    Array leaves are made by `fn(shape, dtype=dtype)`. The others get Gymnasium's placeholders.
+    Args:
+        space: The space of one sample.
+        n: The size of the batch, or None for one unbatched sample.
+        fn: Makes each array leaf, as `fn(shape, dtype=dtype)`. Other leaves get Gymnasium's placeholders.
     """
     if n is not None and n < 0:
         raise ValueError(f"n must be None or at least 0, got {n}")
@@ -33,9 +36,17 @@ def create_empty_array(space: spaces.Space[Any], n: int | None = 1, fn: Callable
 
 
 def concatenate(space: spaces.Space[Any], items: Iterable[Any], out: Any = None) -> Any:
-    """Batch samples of `space`, into the arrays of `out` if it is given.
+    """Join samples of `space` into one batch.
 
-    Values are cast to the space. One that does not fit raises an error that names its item and path.
+    Values are cast to the space. A value that does not fit raises an error that names its item and path.
+
+    Args:
+        space: The space of one sample.
+        items: The samples.
+        out: A batch whose arrays are filled in place of new ones. Their shapes and dtypes must match.
+
+    Returns:
+        The batch, nested as `space` is.
     """
     return stack(Layout(space, "item"), list(items), out)
 

@@ -13,7 +13,8 @@ def empty_sample(space: spaces.Space[Any]) -> Any:
     """Zeros, empty text and graphs with no nodes."""
     layout = Layout(space)
     parts = [
-        np.zeros(x.shape, x.dtype) if isinstance(x, ArrayLeaf) else _empty(x.space) for x in layout.leaves
+        np.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, ArrayLeaf) else _empty(leaf.space)
+        for leaf in layout.leaves
     ]
     return layout.build(parts)
 
@@ -33,6 +34,8 @@ def _empty(space: spaces.Space[Any]) -> Any:
 
 def _no_rows(space: spaces.Space[Any]) -> Any:
     layout = Layout(space)
-    return layout.build(
-        [np.zeros((0, *x.shape), x.dtype) if isinstance(x, ArrayLeaf) else () for x in layout.leaves]
-    )
+    parts = [
+        np.zeros((0, *leaf.shape), leaf.dtype) if isinstance(leaf, ArrayLeaf) else ()
+        for leaf in layout.leaves
+    ]
+    return layout.build(parts)

@@ -45,4 +45,5 @@ def after_step(before: np.ndarray, ended: np.ndarray, idle: np.ndarray) -> np.nd
     """
     was_idle = has(before, IDLE)
     fresh = ended | (was_idle & has(before, FRESH))
+    # Multiplying a mask by a bit sets that bit in the marked rows, in one NumPy operation.
     return fresh * np.uint8(FRESH) | idle * np.uint8(IDLE) | was_idle * np.uint8(VOID)

@@ -9,8 +9,9 @@ from gymnasium.spaces import GraphInstance
 
 from vecrt.batching.arrays import map_tree
 
-# What packing evens out and `batch[i]` restores, as one integer per graph. The high byte is the
-# character code of the links' dtype.
+# A graph's "form" is one integer that says what packing evened out, so that `batch[i]` can restore it.
+# NO_*: the field was None. FLAT_*: it was empty, with the shape (0,). The high byte is the character code
+# of the links' dtype.
 NO_EDGES, NO_LINKS, FLAT_NODES, FLAT_EDGES, FLAT_LINKS = 1, 2, 4, 8, 16
 
 
@@ -62,7 +63,9 @@ class GraphBatch:
         self.edge_links = edge_links
         self.node_offsets = node_offsets
         self.edge_offsets = edge_offsets
-        self._forms = np.full(len(self), ord(edge_links.dtype.char) << 8) if _forms is None else _forms
+        if _forms is None:
+            _forms = np.full(len(self), ord(edge_links.dtype.char) << 8)
+        self._forms = _forms
 
     def __len__(self) -> int:
         return len(self.node_offsets) - 1
@@ -108,7 +111,9 @@ class GraphBatch:
         edges = None if form & NO_EDGES else cut(self.edges, edge_span, form & FLAT_EDGES)
         links = None
         if not form & NO_LINKS:
-            links = (cut(self.edge_links, edge_span, form & FLAT_LINKS) - first).astype(chr(form >> 8))
+            link_dtype = chr(form >> 8)
+            batch_wide_links = cut(self.edge_links, edge_span, form & FLAT_LINKS)
+            links = (batch_wide_links - first).astype(link_dtype)
         return GraphInstance(cut(self.nodes, node_span, form & FLAT_NODES), edges, links)
 
     @staticmethod
@@ -135,7 +140,14 @@ class GraphBatch:
         )
 
     def pad(self, num_nodes: int, num_edges: int) -> PaddedGraphs:
-        """Pad the whole batch to `num_nodes` and `num_edges`, so that JAX compiles for one shape."""
+        """Pad the whole batch to `num_nodes` and `num_edges`, so that JAX compiles for one shape.
+
+        Returns:
+            The padded arrays, with masks that are true for the real nodes and edges.
+
+        Raises:
+            ValueError: The batch has more nodes or edges than that.
+        """
         nodes, edges = int(self.node_offsets[-1]), int(self.edge_offsets[-1])
         if nodes > num_nodes or edges > num_edges:
             raise ValueError(f"cannot pad {self!r} to {num_nodes} nodes and {num_edges} edges")
@@ -145,14 +157,16 @@ class GraphBatch:
             return np.pad(array, widths, constant_values=fill)
 
         graphs = np.arange(len(self))
+        node_graph = np.repeat(graphs, np.diff(self.node_offsets))
+        edge_graph = np.repeat(graphs, np.diff(self.edge_offsets))
         return PaddedGraphs(
-            map_tree(lambda array: grow(array, num_nodes), self.nodes),
-            map_tree(lambda array: grow(array, num_edges), self.edges),
-            grow(self.edge_links, num_edges, num_nodes - 1),
-            np.arange(num_nodes) < nodes,
-            np.arange(num_edges) < edges,
-            grow(np.repeat(graphs, np.diff(self.node_offsets)), num_nodes, len(self)),
-            grow(np.repeat(graphs, np.diff(self.edge_offsets)), num_edges, len(self)),
+            nodes=map_tree(lambda array: grow(array, num_nodes), self.nodes),
+            edges=map_tree(lambda array: grow(array, num_edges), self.edges),
+            edge_links=grow(self.edge_links, num_edges, fill=num_nodes - 1),
+            node_mask=np.arange(num_nodes) < nodes,
+            edge_mask=np.arange(num_edges) < edges,
+            node_graph=grow(node_graph, num_nodes, fill=len(self)),
+            edge_graph=grow(edge_graph, num_edges, fill=len(self)),
         )
 
     def to_pyg(self) -> Any:

@@ -12,14 +12,17 @@ from vecrt.batching.records import ARRAY, DICT, SCALAR, Block
 def batch_infos(blocks: Sequence[Block], n: int) -> dict[Any, Any]:
     """Return what `SyncVectorEnv` would, except where it would lose a value."""
     holders: dict[Any, list[Block]] = {}
-    for block in blocks if len(blocks) == 1 else sorted(blocks, key=lambda block: block.envs[0]):
+    if len(blocks) != 1:
+        blocks = sorted(blocks, key=lambda block: block.envs[0])
+    for block in blocks:
         for key in block.fields:
             holders.setdefault(key, []).append(block)
     infos: dict[Any, Any] = {}
     masks: dict[tuple[int, ...], np.ndarray] = {}
     for key, found in holders.items():
         infos[key] = _batch_values(key, found, n)
-        mask = masks.get(identity := tuple(map(id, found)))
+        identity = tuple(map(id, found))  # Keys that the same blocks hold have the same mask.
+        mask = masks.get(identity)
         if mask is None:
             mask = masks[identity] = np.zeros(n, np.bool_)
             for block in found:

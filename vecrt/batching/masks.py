@@ -18,7 +18,8 @@ def choices_of(space: Any) -> tuple[Any, Any] | None:
     It is None for real numbers, and for all that is no array.
     """
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return space.n if isinstance(space, spaces.Discrete) else space.nvec, space.start
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return counts, space.start
     if isinstance(space, spaces.MultiBinary):
         return np.full(space.shape, 2), np.zeros(space.shape)
     if not isinstance(space, spaces.Box):

@@ -29,7 +29,9 @@ class GraphPacker:
         self._nodes = Layout(space.node_space, f"{name}.nodes")
         self._edges = None if space.edge_space is None else Layout(space.edge_space, f"{name}.edges")
         self._links = ArrayLeaf((), f"{name}.edge_links", space, (2,), _LINK_DTYPE)
-        for leaf in self._nodes.ragged + (self._edges.ragged if self._edges else []):
+        ragged = self._nodes.ragged + (self._edges.ragged if self._edges else [])
+        if ragged:
+            leaf = ragged[0]
             raise TypeError(
                 f"{leaf.name}: packed graphs need features of a fixed size, got {leaf.space}; "
                 'use graphs="instances"'
@@ -43,12 +45,12 @@ class GraphPacker:
         forms = [
             NO_LINKS if links is None else ord(np.asarray(links).dtype.char) << 8 for links in link_lists
         ]
-        nodes, node_counts = _join_features(self._nodes, node_lists, forms, 0, FLAT_NODES)
-        links, edge_counts = _join(self._links, link_lists, forms, NO_LINKS, FLAT_LINKS)
+        nodes, node_counts = _join_features(self._nodes, node_lists, forms, absent=0, flat=FLAT_NODES)
+        links, edge_counts = _join(self._links, link_lists, forms, absent=NO_LINKS, flat=FLAT_LINKS)
         links = np.ascontiguousarray(links)  # Joining keeps the column order of `argwhere` or a transpose.
         edges = None
         if self._edges is not None:
-            edges, counts = _join_features(self._edges, edge_lists, forms, NO_EDGES, FLAT_EDGES)
+            edges, counts = _join_features(self._edges, edge_lists, forms, absent=NO_EDGES, flat=FLAT_EDGES)
             if counts != edge_counts:
                 raise ValueError(f"{self._name}: got {counts} edge features for {edge_counts} links")
         elif any(features is not None and len(features) for features in edge_lists):
@@ -60,6 +62,7 @@ class GraphPacker:
     def _shift(
         self, links: np.ndarray, node_counts: list[int], node_offsets: np.ndarray, edge_offsets: np.ndarray
     ) -> None:
+        """Check the links, and turn their node numbers into batch-wide ones, in place."""
         # A link that is out of range would silently join two graphs. Read as unsigned, a negative one
         # is huge, so one maximum per graph finds both faults.
         ends = links.reshape(-1)
@@ -68,7 +71,9 @@ class GraphPacker:
         if not len(linked):
             return
         highest = np.maximum.reduceat(ends.view(np.uint64), 2 * edge_offsets[linked])
-        for bad in (highest >= np.array(node_counts, np.uint64)[linked]).nonzero()[0]:
+        out_of_range = (highest >= np.array(node_counts, np.uint64)[linked]).nonzero()[0]
+        if out_of_range.size:
+            bad = out_of_range[0]
             raise ValueError(
                 f"{self._links.name}: expected node numbers below {node_counts[linked[bad]]}, "
                 f"got {highest.view(np.int64)[bad]}"
@@ -93,7 +98,10 @@ def _join_features(
 def _join(
     leaf: ArrayLeaf, values: Sequence[Any], forms: list[int], absent: int, flat: int
 ) -> tuple[np.ndarray, list[int]]:
-    """Concatenate one array per graph, and note in `forms` how the empty ones were spelled."""
+    """Concatenate one array per graph, and note in `forms` how the empty ones were spelled.
+
+    `absent` is the bit for a value of None, or 0 if None is an error. `flat` is the bit for the shape (0,).
+    """
     try:
         joined = np.concatenate(values, dtype=leaf.dtype, casting="safe")
         if joined.shape[1:] == leaf.shape:
@@ -111,7 +119,8 @@ def _join(
         elif len(value):
             arrays.append(leaf.cast(value, (len(value), *leaf.shape)))
         else:
-            forms[index] |= flat if np.ndim(value) == 1 else 0
+            if np.ndim(value) == 1:
+                forms[index] |= flat
             arrays.append(empty)
     return np.concatenate([empty, *arrays]), list(map(len, arrays))
 

@@ -33,11 +33,9 @@ def covering_space(found: Sequence[Space], root: str, path: Path = (), is_partia
             key: covering_space(own, root, (*path, key), is_partial or len(own) < len(found))
             for key, own in by_key.items()
         }
-        return (
-            spaces.Dict(list(parts.items()))
-            if isinstance(first, spaces.Dict)
-            else spaces.Tuple(parts.values())
-        )
+        if isinstance(first, spaces.Dict):
+            return spaces.Dict(list(parts.items()))
+        return spaces.Tuple(parts.values())
     if isinstance(first, spaces.Box):
         return _covering_box(found, holds_zeros=root == "observation", is_partial=is_partial)
     if all(same_space(first, other) for other in found):
@@ -111,7 +109,9 @@ def _has_mask(space: Space) -> bool:
 
 
 def _without_mask(space: Any) -> Space:
-    return spaces.Dict([pair for pair in children(space) if pair[0] != MASK]) if _has_mask(space) else space
+    if not _has_mask(space):
+        return space
+    return spaces.Dict([(key, part) for key, part in children(space) if key != MASK])
 
 
 def plan_padding(
@@ -191,7 +191,7 @@ class Padding:
         self._actions = Layout(action_space, "action")
         self._padded_actions = Layout(plan.action_space, "action")
         self._own_actions = {leaf.path: leaf for leaf in self._actions.leaves}
-        self._own_places = self._find_own_places()
+        self._own_places, self._unused_places = self._find_own_places()
         self.mask = self._make_mask()
         self._latest_mask = self.mask  # An info that has none leaves the last one in force.
         self._fillers = [_filler(leaf) for leaf in self._padded_observations.leaves]
@@ -199,7 +199,11 @@ class Padding:
         self._positions = [positions[leaf.path] for leaf in self._observations.leaves]
 
     def _find_own_places(self) -> tuple[np.ndarray, np.ndarray]:
-        """In a padded mask: the places of the row's own mask, and those for the choices that it lacks."""
+        """Return two sets of places in a padded mask, and set `_mask_width`.
+
+        The first has the place of each entry of the row's own mask. The second has the first value of each
+        choice that the row lacks: such a choice is dropped, so one legal value is enough.
+        """
         own_places: dict[Path, list[int]] = {}
         unused: list[int] = []
         offset = 0
@@ -213,12 +217,13 @@ class Padding:
             is_unused = np.ones(counts.shape, np.bool_)
             own_leaf = self._own_actions.get(leaf.path)
             if own_leaf is not None and (own := choices_of(own_leaf.space)):
-                corner = _corner(np.shape(own[0]), counts.ndim)
+                own_counts, own_starts = own
+                corner = _corner(np.shape(own_counts), counts.ndim)
                 is_unused[corner] = False
-                begins = firsts[corner] + np.int64(own[1]) - starts[corner]
-                ranges = zip(np.ravel(begins).tolist(), np.ravel(own[0]).astype(np.int64).tolist())
+                begins = firsts[corner] + np.int64(own_starts) - starts[corner]
+                ranges = zip(np.ravel(begins).tolist(), np.ravel(own_counts).astype(np.int64).tolist())
                 own_places[leaf.path] = [at for begin, count in ranges for at in range(begin, begin + count)]
-            unused += firsts[is_unused].tolist()  # Such a choice is dropped, and has its first value alone.
+            unused += firsts[is_unused].tolist()
         self._mask_width = offset
         places = [at for leaf in self._actions.leaves for at in own_places.get(leaf.path, [])]
         return np.array(places, np.intp), np.array(unused, np.intp)
@@ -226,18 +231,18 @@ class Padding:
     def _make_mask(self) -> np.ndarray:
         if self._mask_width:
             return self._padded_mask(True)
-        parts = []  # There are only real numbers, so it has one entry for each.
+        parts = []  # There are only real numbers, so the mask has one entry for each number.
         for leaf in self._padded_actions.fixed:
-            parts.append(is_own := np.zeros(leaf.shape, np.bool_))
+            is_own = np.zeros(leaf.shape, np.bool_)
+            parts.append(is_own)
             if own := self._own_actions.get(leaf.path):
                 is_own[_corner(own.space.shape or (), is_own.ndim)] = True
         return np.concatenate([part.ravel() for part in parts]) if parts else np.zeros(0, np.bool_)
 
     def _padded_mask(self, own_mask: Any) -> np.ndarray:
-        places, unused = self._own_places
         mask = np.zeros(self._mask_width, np.bool_)
-        mask[unused] = True
-        mask[places] = own_mask
+        mask[self._unused_places] = True
+        mask[self._own_places] = own_mask
         return mask
 
     def result(self, observation: Any, info: Any) -> tuple[Any, dict[Any, Any]]:
@@ -268,7 +273,9 @@ class Padding:
         if self._label is None:
             return observation
         is_dict = isinstance(self._padded_observations.space, spaces.Dict)
-        return {**(observation if is_dict else {"observation": observation}), LABEL: self._label}
+        if is_dict:
+            return {**observation, LABEL: self._label}
+        return {"observation": observation, LABEL: self._label}
 
     def info(self, own: dict[Any, Any] | None) -> dict[Any, Any]:
         """With the mask and the task. An env's own mask is padded, and its own task gets another name."""
@@ -283,17 +290,15 @@ class Padding:
 
     def _with_own_mask(self, given: Any) -> np.ndarray:
         own = np.hstack(given) if isinstance(given, tuple) else np.ravel(given)
-        width = len(self._own_places[0])
+        width = len(self._own_places)
         if len(own) > width or not ((own == 0) | (own == 1)).all():
             raise ValueError(f"{MASK}: expected a mask of {width} actions, each 0 or 1, got {given!r:.80}")
         return self._padded_mask(np.pad(own.astype(np.bool_), (0, width - len(own))))
 
     def action(self, padded: Any) -> Any:
         """The row's own part of an action."""
-        by_path = {
-            leaf.path: (leaf, x)
-            for leaf, x in zip(self._padded_actions.leaves, self._padded_actions.split(padded))
-        }
+        parts = self._padded_actions.split(padded)
+        by_path = {leaf.path: (leaf, part) for leaf, part in zip(self._padded_actions.leaves, parts)}
         return self._actions.build([_own_part(leaf, *by_path[leaf.path]) for leaf in self._actions.leaves])
 
 

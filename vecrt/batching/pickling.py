@@ -58,7 +58,8 @@ def _describe(kind: Any) -> tuple[_Version, dict[Key, Any]] | None:
     values = {key: reading.value for key, reading in readings.readings_of(kind).items()}
     distinct = {id(value): value for value in values.values()}
     digests = {identity: readings.digest(value) for identity, value in distinct.items()}
-    version = _Version(_this_process(), next(_numbers), {key: digests[id(x)] for key, x in values.items()})
+    digest_by_key = {key: digests[id(value)] for key, value in values.items()}
+    version = _Version(home=_this_process(), number=next(_numbers), digests=digest_by_key)
     _versions.setdefault(kind, version)
     return version, values
 
@@ -82,7 +83,7 @@ def _fill_once(kind: type, saved: tuple[Callable[[type, Any], Any], Any]) -> Non
 
 def _update(kind: Any, version: _Version, values: dict[Key, Any]) -> None:
     """Take only what the caller has changed, since the envs may keep state of their own in the rest."""
-    known = _versions.get(kind, _Version(version.home, -1, {}))
+    known = _versions.get(kind, _Version(home=version.home, number=-1, digests={}))
     if known.home != version.home or known.number >= version.number:  # Options are unpickled again and again.
         return
     _versions[kind] = version
@@ -90,8 +91,9 @@ def _update(kind: Any, version: _Version, values: dict[Key, Any]) -> None:
     for key in known.digests.keys() | version.digests.keys():
         if known.digests.get(key) == version.digests.get(key):
             continue
-        if not key[0]:
-            readings.set_attribute(kind, key[1], values.get(key, Absent))
+        function_name, name = key
+        if not function_name:  # An attribute of the class itself.
+            readings.set_attribute(kind, name, values.get(key, Absent))
         elif key in own and key in values:
             own[key].set(values[key])
 
@@ -142,6 +144,14 @@ def _note_arrivals(value: Any, constants: list[tuple[Any, Any]]) -> Any:
     return value
 
 
+def _route_of_constant(value: Any) -> script.Route | None:
+    """Where the script has `value`, if that was a constant at the last build and is still in its place."""
+    if id(value) not in _constants:
+        return None
+    route, _ = _constants[id(value)]
+    return route if script.find(route) is value else None
+
+
 class UpdatingPickler(Pickler):
     """A class that the other side has is brought up to date. The script's constants are noted there."""
 
@@ -151,12 +161,9 @@ class UpdatingPickler(Pickler):
         super().dump(Recipe(_note_arrivals, (obj, self._met)))
 
     def reducer_override(self, obj: Any) -> Any:
-        if (
-            id(obj) in _constants
-            and script.find(_constants[id(obj)][0]) is obj
-            and type(obj) is not FunctionType
-        ):
-            self._met.append(((_this_process(), id(obj), readings.digest(obj)), obj))
+        if _route_of_constant(obj) is not None and type(obj) is not FunctionType:
+            key = _this_process(), id(obj), readings.digest(obj)
+            self._met.append((key, obj))
         return super().reducer_override(obj)
 
     def describe(self, kind: type) -> Any:
@@ -170,11 +177,14 @@ class _Sender(UpdatingPickler):
     """
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) not in _constants or script.find(route := _constants[id(obj)][0]) is not obj:
+        route = _route_of_constant(obj)
+        if route is None:
             return super().reducer_override(obj)
         described = _describe(obj) if isinstance(obj, FunctionType) else None
-        found = _this_process(), id(obj), route, readings.digest(obj)
-        return _constant, (*found, dumps_for_start(obj), described and dumps_for_start(described))
+        digest = readings.digest(obj)
+        copy = dumps_for_start(obj)
+        pickled_description = dumps_for_start(described) if described else None
+        return _constant, (_this_process(), id(obj), route, digest, copy, pickled_description)
 
 
 def _constant(
@@ -185,6 +195,7 @@ def _constant(
     copy: bytes,
     described: bytes | None,
 ) -> Any:
+    """Unpickle a constant of the script: as this process's own object if that matches, or else as a copy."""
     own = script.find(route)
     if id(own) == identity and sender == _this_process():
         return own
@@ -197,7 +208,7 @@ def _constant(
 
 
 def note_constants() -> None:
-    """When a vector env is built."""
+    """Remember the script's constants as they are now. Call this when a vector env is built."""
     _constants.clear()
     for route, value in script.constants():
         _constants.setdefault(id(value), (route, readings.digest(value)))

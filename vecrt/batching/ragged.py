@@ -66,12 +66,20 @@ class PackedCodec(Codec):
 
     def encode(self, values: Sequence[Any], encoder: Encoder) -> Column:
         fields = _graph_fields(self._pack(values))
-        return tuple([encoder.block(x) if type(x) is np.ndarray else [encoder.column([x])] for x in fields])
+        # An array becomes a block, which is a tuple. Any other field becomes a column, marked by a list.
+        return tuple(
+            [
+                encoder.block(field) if type(field) is np.ndarray else [encoder.column([field])]
+                for field in fields
+            ]
+        )
 
     def decode(self, column: Column, message: Any) -> GraphBatch:
-        return GraphBatch(
-            *[view(x, message) if type(x) is tuple else decode(x[0], message, copy=False)[0] for x in column]
-        )
+        fields = [
+            view(field, message) if type(field) is tuple else decode(field[0], message, copy=False)[0]
+            for field in column
+        ]
+        return GraphBatch(*fields)
 
     def select(self, piece: GraphBatch, positions: list[int]) -> GraphBatch:
         return piece[positions]

@@ -32,7 +32,9 @@ def readings_of(kind: type | FunctionType) -> dict[Key, Reading]:
         return found
     for name, value in list(vars(kind).items()):
         functions = list(functions_in(value))
-        if functions or not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
+        is_internal = name.startswith(("__", "_abc_"))
+        is_descriptor = hasattr(type(value), "__get__")
+        if functions or not (is_internal or is_descriptor):
             found["", name] = Reading(value, functools.partial(set_attribute, kind, name))
         for function in functions:
             _follow(function, kind.__module__, found)
@@ -57,7 +59,7 @@ def _follow(function: FunctionType, module: str, found: dict[Key, Reading]) -> N
 
 
 def functions_in(attribute: Any) -> Iterator[FunctionType]:
-    """Those of a method, a property or the like."""
+    """Yield the functions behind a method, a property or the like."""
     if isinstance(attribute, FunctionType):
         yield attribute
     elif isinstance(attribute, classmethod | staticmethod):

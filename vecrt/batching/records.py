@@ -40,8 +40,9 @@ class InfoWriter:
         known = self._flat.get(signature)
         if known is not None:
             # A flat dict of numbers, as MuJoCo and Atari send, costs one call into C.
+            pickled, pack = known
             try:
-                self.records.append((env, known[0], known[1](env, *values), None))
+                self.records.append((env, pickled, pack(env, *values), None))
                 return
             except struct.error:
                 pass  # An int beyond 64 bits becomes an object below.
@@ -69,15 +70,14 @@ class InfoWriter:
                 self._add_block(rows[mask], path, (key, DICT, ()), [])
                 self.add_batch(rows, values, (*path, key))
             elif is_column and values.dtype.kind in "biufc" and key != "final_obs":
-                self._add_block(
-                    rows[mask], path, (key, ARRAY, (values.dtype, values.shape[1:])), [values[mask]]
-                )
+                field = key, ARRAY, (values.dtype, values.shape[1:])
+                self._add_block(rows[mask], path, field, [values[mask]])
             else:
                 for position in mask.nonzero()[0]:
                     info = {key: values[position] if is_column else values}
-                    self.add(
-                        int(rows[position]), functools.reduce(lambda x, name: {name: x}, path[::-1], info)
-                    )
+                    for name in reversed(path):
+                        info = {name: info}
+                    self.add(int(rows[position]), info)
 
     def _add_block(
         self, rows: np.ndarray, path: tuple[Any, ...], field: Any, columns: list[np.ndarray]
@@ -99,10 +99,12 @@ class InfoWriter:
         records, self.records = self.records, []
         groups: dict[bytes, tuple[list[bytes], list[Any]]] = {}
         for _, form, numbers, objects in records:
-            group = groups.get(form) or groups.setdefault(form, ([], []))
-            group[0].append(numbers)
+            if form not in groups:
+                groups[form] = [], []
+            all_numbers, all_objects = groups[form]
+            all_numbers.append(numbers)
             if objects:
-                group[1].append(objects)
+                all_objects.append(objects)
         return [(form, b"".join(numbers), objects) for form, (numbers, objects) in groups.items()]
 
 
@@ -220,9 +222,11 @@ def read_blocks(groups: list[Group]) -> list[Block]:
     """Read what one or more writers finished, as one block per form."""
     by_form: dict[bytes, tuple[list[bytes], list[Any]]] = {}
     for form, numbers, objects in groups:
-        group = by_form.get(form) or by_form.setdefault(form, ([], []))
-        group[0].append(numbers)
-        group[1].extend(objects)
+        if form not in by_form:
+            by_form[form] = [], []
+        all_numbers, all_objects = by_form[form]
+        all_numbers.append(numbers)
+        all_objects.extend(objects)
     blocks = []
     for form, (chunks, objects) in by_form.items():
         fields, dtype = compile_form(form)

@@ -14,8 +14,8 @@ class Rollout:
 
     If the vector env has a `device`, the arrays are tensors there. Infos and episode figures stay NumPy.
 
-    In a turn-based game, a row's step t is its t-th transition from one of its turns to the next. Those come
-    first, and the row's other steps are not valid.
+    In a turn-based game, a row's step t is its t-th transition from one of its turns to the next. A row's
+    transitions come first, and the row's other steps are not valid.
 
     Attributes:
         observations: One batch, with graphs packed. Step t of row i began at its row `t * N + i`.
@@ -23,7 +23,9 @@ class Rollout:
         next_rows: The row of `observations` that each step led to: the final one, if it ended an episode.
         valid: False for the steps that are no transitions: resets, steps lost in a restart, and those of
             absent agents.
-        episode_returns: Those of the episodes that ended, as are `episode_lengths` and `episode_rows`.
+        episode_returns: The return of each episode that ended.
+        episode_lengths: The length of each episode that ended.
+        episode_rows: The row in which each of those episodes was played.
         starts: True where a step began at the first observation of an episode.
         first_state: The policy's state at step 0, with a first axis of N.
         extras: What the policy's decisions had, each (T, N, ...).
@@ -50,7 +52,13 @@ class Rollout:
     def advantages(self, values: Any, gamma: float, gae_lambda: float) -> Any:
         """Generalized advantage estimates, (T, N), from one value for each row of `observations`.
 
-        Steps that are not valid get 0. The result is a tensor if `values` is one.
+        Args:
+            values: The value estimates, as an array or a tensor.
+            gamma: The discount for each step.
+            gae_lambda: From 0, for one-step errors, to 1, for whole returns.
+
+        Returns:
+            The advantages, which are 0 for steps that are not valid. They are a tensor if `values` is one.
         """
         fields = values, self.next_rows, self.rewards, self.terminated, self.truncated, self.valid
         estimates, next_rows, rewards, terminated, truncated, valid = map(arrays.to_numpy, fields)

@@ -35,7 +35,8 @@ def constants() -> Iterator[tuple[Route, Any]]:
 
 
 def _constants_in(value: Any, route: Route) -> Iterator[tuple[Route, Any]]:
-    kind, is_in_capitals = type(value), any(type(step) is str and step.isupper() for step in route)
+    kind = type(value)
+    is_in_capitals = any(type(step) is str and step.isupper() for step in route)
     is_scripts = getattr(kind, "__module__", None) == "__main__"
     if kind is object or (is_in_capitals and is_scripts and kind.__eq__ is object.__eq__):
         yield route, value

@@ -1,6 +1,6 @@
 """Checking that the envs' spaces agree, and batching them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -39,7 +39,7 @@ class SpaceSharer:
         return space
 
 
-def _first_misfit(found: Sequence[Any], single: Any, fits: Any) -> int | None:
+def _first_misfit(found: Sequence[Any], single: Any, fits: Callable[[Any, Any], bool]) -> int | None:
     checked = set()
     for index, space in enumerate(found):
         if id(space) not in checked and not fits(single, space):
@@ -53,7 +53,9 @@ def _same_form(a: Any, b: Any) -> bool:
 
 
 def single_action_space(found: Sequence[Any], any_bounds: bool) -> spaces.Space[Any]:
-    if (index := _first_misfit(found, found[0], _same_form if any_bounds else same_space)) is not None:
+    fits = _same_form if any_bounds else same_space
+    index = _first_misfit(found, found[0], fits)
+    if index is not None:
         raise RuntimeError(
             f"Some environments have an action space different from `{found[0]}`: "
             f"env {index} has `{found[index]}`. All action spaces must be equal, unless you pass "
