@@ -77,10 +77,9 @@ class Actor:
         return replace(
             self._carried,
             stale=np.zeros(len(self._rows), np.bool_),
-            state=self._states and arrays.map_tree(arrays.copy_of, self._states.values),
+            state=_copy_of_values(self._states),
             masks=None if self.mask_reader is None else self.mask_reader.latest.copy(),
-            state_at_turn=self._states_at_turn
-            and arrays.map_tree(arrays.copy_of, self._states_at_turn.values),
+            state_at_turn=_copy_of_values(self._states_at_turn),
             open_turns=None,
         )
 
@@ -97,10 +96,11 @@ class Actor:
         """The state in which each row took the first action of a rollout."""
         if self._states is None:
             return None
-        found, state = recording.columns["events",][0], self._before.state
+        first_events = recording.columns["events",][0]
+        state = self._before.state
         if not self._takes_turns:
-            return self._states.restarted(state, events.starts(found))
-        is_waiting = ~events.active(found)  # Its first transition is that of its last move.
+            return self._states.restarted(state, events.starts(first_events))
+        is_waiting = ~events.active(first_events)  # Such a row's first transition began at its last move.
 
         def choose(now: Any, at_turn: Any) -> Any:
             now = arrays.widened(now, at_turn)
@@ -108,14 +108,12 @@ class Actor:
             return now
 
         state = arrays.map_tree(choose, state, self._before.state_at_turn)
-        return self._states.restarted(state, events.has(found, events.FRESH))
+        return self._states.restarted(state, events.has(first_events, events.FRESH))
 
     def observations_for_policy(self, batch: Batch) -> Any:
-        return (
-            self._device.observations(self._layout, batch.observations)
-            if self._device
-            else batch.observations
-        )
+        if self._device:
+            return self._device.observations(self._layout, batch.observations)
+        return batch.observations
 
     def decide(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:
         """`wanted` marks the rows whose actions are of use, if not all are."""
@@ -126,7 +124,7 @@ class Actor:
         return self._decide_for_all(batch, masks, wanted)
 
     def _decide_for_movers(self, batch: Batch, masks: np.ndarray | None, wanted: np.ndarray | None) -> Choice:
-        """The other rows get zeros."""
+        """Ask the policy about the rows whose turn it is. The other rows get zeros."""
         is_moving = events.active(batch.events)
         movers = np.flatnonzero(is_moving if wanted is None else is_moving & wanted)
         layout, size = self._action_layout, len(batch.events)
@@ -136,9 +134,8 @@ class Actor:
                 for leaf in layout.leaves
             ]
             return Choice(layout.build(leaves), leaves, extras=None)
-        choice = self._decide_for_all(
-            self._part_of(batch, movers), None if masks is None else masks[movers], None
-        )
+        movers_masks = None if masks is None else masks[movers]
+        choice = self._decide_for_all(self._part_of(batch, movers), movers_masks, wanted=None)
         leaves = [
             _spread(np.asarray(part) if isinstance(leaf, ArrayLeaf) else list(part), movers, size)
             for leaf, part in zip(layout.leaves, choice.leaves)
@@ -147,7 +144,7 @@ class Actor:
         return Choice(layout.build(leaves), leaves, extras)
 
     def _part_of(self, batch: Batch, positions: np.ndarray) -> Batch:
-        """As much of those rows as a decision needs."""
+        """The rows at `positions`. Only the fields that a decision needs are cut down to them."""
         return replace(
             batch,
             rows=self._rows[batch.rows][positions],
@@ -183,7 +180,7 @@ class Actor:
         active = events.active(batch.events)
         if wanted is not None:
             active &= wanted
-        state = self._states and self._states.read(batch.rows, starts)
+        state = self._states.read(batch.rows, starts) if self._states else None
         if self._states_at_turn:
             self._states_at_turn.write(rows, state, active)
         context = Context(rows + self._first_row, starts, active.copy(), state, masks)
@@ -219,6 +216,10 @@ class Actor:
         return Choice(layout.build(leaves), leaves, extras)
 
 
+def _copy_of_values(states: States | None) -> Any:
+    return None if states is None else arrays.map_tree(arrays.copy_of, states.values)
+
+
 def _spread(values: Any, positions: np.ndarray, size: int) -> Any:
     """A list, an array or a tensor of `size` rows, which has `values` at `positions`."""
     if isinstance(values, list):
@@ -231,7 +232,7 @@ def _spread(values: Any, positions: np.ndarray, size: int) -> Any:
 
 
 def _check_items(leaf: Leaf, items: list[Any] | tuple[Any, ...]) -> None:
-    """For two rows, a pair such as (actions, log-probs) has the right length."""
+    """Check each item's form: with two rows, a pair such as (actions, log-probs) has the right length."""
     for item in items:
         if isinstance(leaf, ArrayLeaf):
             shape = np.shape(item)

@@ -71,7 +71,7 @@ def assemble(
     found, rewards = columns["events",], columns["rewards",]
     terminated, truncated = columns["terminated",], columns["truncated",]
     rewards[0] = terminated[0] = truncated[0] = 0
-    found[0] = found[0] & events.LASTING | events.VOID
+    found[0] = (found[0] & events.LASTING) | events.VOID
     totals = counter.add(slice(0, size), rewards, terminated | truncated, found)
 
     has_final = (terminated[1:] | truncated[1:]) & spec.resets_at_once
@@ -80,8 +80,7 @@ def assemble(
         raise ValueError(
             "under same-step autoreset, a rollout needs infos['final_obs'] of each row that ends"
         )
-    next_rows = np.arange(size, (steps + 1) * size).reshape(steps, size)
-    next_rows[has_final] = (steps + 1) * size + np.arange(finals)
+    next_rows = _next_rows(has_final, finals)
 
     def with_finals(key: Key, final_key: Key) -> Any:
         last = _in_order(pieces[final_key], size) if finals else None
@@ -91,7 +90,10 @@ def assemble(
         return usual if last is None else join_leaf([usual, last])
 
     def by_step(key: Key) -> Any:
-        return columns[key][:steps] if key in columns else _spread(pieces[key], steps, size)[0][:steps]
+        if key in columns:
+            return columns[key][:steps]
+        values, _ = _spread(pieces[key], steps, size)
+        return values[:steps]
 
     positions = range(len(spec.layout.leaves))
     observations = [with_finals(("observations", at), ("final observations", at)) for at in positions]
@@ -116,6 +118,15 @@ def assemble(
     if spec.takes_turns:
         rollout, after.open_turns = turns.from_turn_to_turn(spec, rollout, found, before)
     return rollout
+
+
+def _next_rows(has_final: np.ndarray, finals: int) -> np.ndarray:
+    """The observation that each step led to. The `finals` final ones follow those of the times 0 to T."""
+    steps, size = has_final.shape
+    first_final = (steps + 1) * size
+    next_rows = np.arange(size, first_final).reshape(steps, size)
+    next_rows[has_final] = first_final + np.arange(finals)
+    return next_rows
 
 
 def _flattened(column: Any, length: int, finals: np.ndarray | None) -> Any:
@@ -165,5 +176,7 @@ def _infos(keys: Sequence[str], pieces: dict[Key, list[Piece]], steps: int, size
         for key in path[1:-1]:
             level[f"_{key}"] = level.get(f"_{key}", False) | given[1:]
             level = level.setdefault(key, {})
-        level[path[-1]], level[f"_{path[-1]}"] = values[1:], given[1:]
+        name = path[-1]
+        level[name] = values[1:]
+        level[f"_{name}"] = given[1:]
     return infos

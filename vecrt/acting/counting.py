@@ -50,7 +50,8 @@ class EpisodeCounter:
         gains = rewards.reshape(*found.shape, -1)
         if self._totals.shape[1] != 1 + gains.shape[2]:  # The first rewards show that they are vectors.
             self._totals = np.pad(self._totals[:, :1], [(0, 0), (0, gains.shape[2])])
-        sums = np.concatenate([~has(found, events.VOID)[..., None], gains], axis=2, dtype=np.float64)
+        is_step = ~has(found, events.VOID)  # Each step adds 1 to the length.
+        sums = np.concatenate([is_step[..., None], gains], axis=2, dtype=np.float64)
         ended = ended | has(found, events.OVER)
         if self._has_agents:  # An agent that has just joined is FRESH, and may have been paid.
             clears = ended | has(found, events.RESET) | (found & events.LASTING == events.LASTING)

@@ -23,7 +23,12 @@ class Episode:
     agent. In a turn-based game `length` counts all moves, and an agent's record has only its own.
 
     Attributes:
-        info: That of the last step.
+        total_reward: The sum of the episode's rewards.
+        length: The number of steps.
+        terminated: Whether the episode ended in a terminal state.
+        info: The info of the last step.
+        seed: The scenario's seed for `reset`.
+        options: The scenario's options for `reset`.
         last: The last value that each key of the infos had, from the reset on.
         played: Whether an action was used. It is false for an agent that never took part.
         observations: With `record`, a batch of `length` + 1, from the reset's to the final one.
@@ -72,7 +77,8 @@ class RowLog:
             is_step = is_step and not batch.events[position] & events.VOID
         self.info = info_of_row(batch.infos, position) if batch.infos else {}
         self.last.update(self.info)
-        self.played = self.played or (is_step and not batch.events[position] & events.VOID)
+        if is_step and not batch.events[position] & events.VOID:
+            self.played = True
         if self._records:
             self._observations.append(
                 copy.deepcopy(take(self._layout, batch.observations, np.array([position])))
@@ -97,10 +103,12 @@ class RowLog:
                 actions.append(tuple(values))
             else:
                 actions.append(np.array(values) if values else np.zeros((0, *leaf.shape), leaf.dtype))
+        if self._observations:
+            observations = join(self._layout, self._observations)
+        else:
+            observations = stack(self._layout, [])
         return {
-            "observations": join(self._layout, self._observations)
-            if self._observations
-            else stack(self._layout, []),
+            "observations": observations,
             "actions": self._action_layout.build(actions),
             "rewards": np.array(self._rewards),
             "valid": np.array(self._valid, np.bool_),

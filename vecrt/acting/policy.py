@@ -13,10 +13,10 @@ class Context:
     They are NumPy arrays, or tensors if the vector env has a `device`.
 
     Attributes:
-        rows: Its number in the vector env.
+        rows: The row's number in the vector env.
         starts: True if this observation is the first of an episode.
-        active: False if its action, and its new state, will be dropped: it is an absent agent, or it is about
-            to be reset, or it has nothing left to play.
+        active: False if the row's action and new state will be dropped: the row is an absent agent, is about
+            to be reset, or has nothing left to play.
         state: What the last `Decision` gave, or `initial_state()` at a start.
         masks: The legal actions if `mask_key` is given, and otherwise None.
     """
@@ -57,7 +57,15 @@ class Policy(ABC):
 
     @abstractmethod
     def act(self, observations: Any, context: Context) -> Any:
-        """Return a `Decision` for a batch of any size, or just the actions if there is no state."""
+        """Choose the actions for a batch of any size.
+
+        Args:
+            observations: One observation for each row of the batch.
+            context: Which rows these are, with their states and legal actions.
+
+        Returns:
+            A `Decision`. A policy that has no state may return just the actions.
+        """
 
 
 AnyPolicy = Policy | Callable[[Any], Any]

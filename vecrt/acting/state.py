@@ -51,7 +51,14 @@ class Carried:
     def part(self, rows: slice) -> "Carried":
         state, at_turn = map_tree(lambda array: arrays.copy_of(array[rows]), (self.state, self.state_at_turn))
         masks = None if self.masks is None else self.masks[rows]
-        return Carried(self.stale[rows], self.owner, state, self.mask_key, masks, at_turn)
+        return Carried(
+            stale=self.stale[rows],
+            owner=self.owner,
+            state=state,
+            mask_key=self.mask_key,
+            masks=masks,
+            state_at_turn=at_turn,
+        )
 
     @staticmethod
     def join(parts: Sequence["Carried"]) -> "Carried":
@@ -69,7 +76,7 @@ class States:
     """A policy's state for every row. `values` is nested as `initial` is, with a first axis for the rows."""
 
     def __init__(self, initial: Any, earlier: Any, stale: np.ndarray) -> None:
-        """It goes on from the `earlier` values if those fit, but in the rows that are `stale`."""
+        """Go on from the `earlier` values if they fit `initial`. Rows that are `stale` start anew."""
         self._initial = map_tree(_checked_initial, initial)
         self._size = size = len(stale)
         if self._fits(earlier):
@@ -88,7 +95,7 @@ class States:
         return shapes == map_tree(lambda array: str(tuple(array.shape)), self._initial)
 
     def restarted(self, values: Any, rows: np.ndarray) -> Any:
-        """Put the initial state into the `rows` of `values`, which is a mask, and return `values`."""
+        """Put the initial state into `values` where the mask `rows` is true, and return the result."""
 
         def restart(array: Any, initial: Any) -> Any:
             array = arrays.widened(array, initial)

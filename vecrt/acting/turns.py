@@ -57,8 +57,9 @@ def from_turn_to_turn(
     move_rows = np.where(is_carried, carried_rows, own_places)
 
     # Each row's closing steps come first, in their order.
-    order = np.argsort(~(by_step.valid & is_known), axis=0, kind="stable"), columns
-    valid = (by_step.valid & is_known)[order]
+    closes = by_step.valid & is_known
+    order = np.argsort(~closes, axis=0, kind="stable"), columns
+    valid = closes[order]
     rows, next_rows = _observation_rows(move_rows[order], by_step.next_rows[order], valid)
 
     def only_valid(array: Any) -> Any:
@@ -100,12 +101,12 @@ def _observation_rows(
     An observation at which none of its transitions begins goes to the end, as a final one does.
     """
     steps, size = valid.shape
-    standing = steps * size + np.arange(size)  # Those at which the envs stopped.
+    standing = steps * size + np.arange(size)  # The observations at which the envs stopped.
     leads_on = np.zeros_like(valid)
     leads_on[:-1] = valid[1:] & (closing[:-1] == opening[1:])
     is_apart = valid & ~leads_on
     next_rows = np.arange(size, (steps + 1) * size).reshape(steps, size)
     next_rows[is_apart] = (steps + 1) * size + np.arange(np.count_nonzero(is_apart))
-    return np.concatenate(
-        [np.where(valid, opening, standing).ravel(), standing, closing[is_apart]]
-    ), next_rows
+    beginnings = np.where(valid, opening, standing).ravel()
+    rows = np.concatenate([beginnings, standing, closing[is_apart]])
+    return rows, next_rows
