@@ -13,17 +13,23 @@ _T = TypeVar("_T")
 
 
 class Vector2(NamedTuple):
+    """The type of an observable of two floats."""
+
     x: float = 0.0
     y: float = 0.0
 
 
 class Vector3(NamedTuple):
+    """The type of an observable of three floats."""
+
     x: float = 0.0
     y: float = 0.0
     z: float = 0.0
 
 
 class Vector4(NamedTuple):
+    """The type of an observable of four floats."""
+
     x: float = 0.0
     y: float = 0.0
     z: float = 0.0
@@ -31,6 +37,8 @@ class Vector4(NamedTuple):
 
 
 class Quaternion(NamedTuple):
+    """The type of an observable rotation, as four floats. The default is no rotation."""
+
     x: float = 0.0
     y: float = 0.0
     z: float = 0.0
@@ -44,7 +52,9 @@ VECTORS = (Vector2, Vector3, Vector4, Quaternion)
 class Observable:
     """Marks a field, as `Annotated[float, Observable()]`, or a property, as a decorator.
 
-    `name` replaces the default `DeclaringClass.member`; `stack` keeps that many steps, oldest first.
+    Attributes:
+        name: The name of the sensor, in place of the default `DeclaringClass.member`.
+        stack: How many steps' values the observation has, oldest first.
     """
 
     name: str | None = None
@@ -139,16 +149,22 @@ class Declarations:
         nested = {name: value for name, value in vars(self._cls).items() if isinstance(value, type)}
         holder = type("Holder", (), {"__annotations__": {"hint": annotation}})
         names = {**self._scope, **nested}
-        return typing.get_type_hints(holder, vars(module) if module else {}, names, True)["hint"]
+        hints = typing.get_type_hints(holder, vars(module) if module else {}, names, include_extras=True)
+        return hints["hint"]
 
     def _member(self, attribute: str, mark: Observable, kind: Any, error: str | None = None) -> Member:
         owner = self._cls.__name__
         mangled = f"_{owner.lstrip('_')}__"
-        label = f"{owner}.{'__' + attribute[len(mangled) :] if attribute.startswith(mangled) else attribute}"
+        declared_name = attribute
+        if attribute.startswith(mangled):
+            declared_name = "__" + attribute.removeprefix(mangled)
+        label = f"{owner}.{declared_name}"
         size = _size_of(kind)
         if error is None and size == 0:
             error = f"has the unsupported type {getattr(kind, '__name__', kind)}"
-        return Member(attribute, mark.name or label, mark.stack, kind, size, error and f"{label} {error}")
+        if error:
+            error = f"{label} {error}"
+        return Member(attribute, name=mark.name or label, stack=mark.stack, kind=kind, size=size, error=error)
 
 
 def _holds_mark(hint: Any) -> bool:
@@ -162,4 +178,4 @@ def _size_of(kind: Any) -> int:
         return len(kind)
     if issubclass(kind, VECTORS):
         return len(kind._fields)
-    return int(issubclass(kind, int | float | np.integer | np.floating | np.bool_))
+    return 1 if issubclass(kind, int | float | np.integer | np.floating | np.bool_) else 0

@@ -20,7 +20,7 @@ from vecrt.sensing.sensors import Sensor, StackingSensor, write_sensor
 class SensorEnv(InPlaceEnv):
     """An ordinary `gymnasium.Env` that returns `self.observe()` from `reset` and `step`.
 
-    Class attributes:
+    Attributes:
         observation_format: "flat" joins the sensors, ordered by name, along the last axis of one Box;
             "dict" gives a Dict by sensor name.
         inherit_observables: False leaves out the observables of base classes.
@@ -100,7 +100,9 @@ class _Rig:
         for member in _members(cls):
             sensor = MemberSensor(env, member)
             sensors.append(StackingSensor(sensor, member.stack) if member.stack > 1 else sensor)
-        _refuse(cls, _duplicates(sensor.name for sensor in sensors) if sensors else ["it has no sensors"])
+        if not sensors:
+            _refuse(cls, ["it has no sensors"])
+        _refuse(cls, _duplicates(sensor.name for sensor in sensors))
         self._sensors = sorted(sensors, key=lambda sensor: sensor.name)
         self._format = cls.observation_format
         self.stateful = [sensor for sensor in self._sensors if not isinstance(sensor, MemberSensor)]
@@ -154,8 +156,10 @@ def _box(sensors: Sequence[Sensor]) -> spaces.Box:
     shape = (*front, sum(sensor.shape[-1] for sensor in sensors))
     if dtype.kind == "b":
         return spaces.Box(0, 1, shape, dtype.type)
-    limits = np.iinfo(dtype) if dtype.kind in "iu" else None
-    return spaces.Box(limits.min if limits else -np.inf, limits.max if limits else np.inf, shape, dtype.type)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return spaces.Box(limits.min, limits.max, shape, dtype.type)
+    return spaces.Box(-np.inf, np.inf, shape, dtype.type)
 
 
 def _members(cls: type[SensorEnv]) -> list[Member]:
@@ -163,7 +167,10 @@ def _members(cls: type[SensorEnv]) -> list[Member]:
         found: dict[str, Member] = {}
         for owner in cls.__mro__:
             if owner not in SensorEnv.__mro__:
-                for member in (vars(owner).get("_vecrt_declarations") or Declarations(owner)).members():
+                declarations = vars(owner).get("_vecrt_declarations")
+                if declarations is None:  # A mixin that is no SensorEnv.
+                    declarations = Declarations(owner)
+                for member in declarations.members():
                     found.setdefault(member.attribute, member)
             if not vars(owner).get("inherit_observables", True):
                 break

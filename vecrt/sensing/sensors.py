@@ -11,7 +11,13 @@ from vecrt.batching.adapter import WriteAdapter
 
 
 class Sensor:
-    """A source of one part of an observation. Subclasses set `name` and `shape`, and implement `write`."""
+    """A source of one part of an observation. Subclasses set `name` and `shape`, and implement `write`.
+
+    Attributes:
+        name: Unique within the env. It orders a flat observation, and is the key in a Dict one.
+        shape: The shape of the values that the sensor writes.
+        dtype: Their dtype.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -44,7 +50,13 @@ def _write_block(sensor: Sensor, writer: WriteAdapter, values: Any) -> int:
 
 
 class VectorSensor(Sensor):
-    """`size` floats, taken from `read()`."""
+    """A vector of floats that a function returns.
+
+    Args:
+        name: The sensor's name, unique within the env.
+        size: The number of floats.
+        read: Returns the present values.
+    """
 
     def __init__(self, name: str, size: int, read: Callable[[], Any]) -> None:
         self.name = name
@@ -56,7 +68,14 @@ class VectorSensor(Sensor):
 
 
 class ImageSensor(Sensor):
-    """An image of `shape` (height, width, channels). `draw(pixels)` fills the array it is given."""
+    """An image that a function draws.
+
+    Args:
+        name: The sensor's name, unique within the env.
+        shape: (height, width, channels).
+        draw: Fills the array that it is given, or returns another image of that shape.
+        dtype: The dtype of the pixels.
+    """
 
     def __init__(
         self,
@@ -83,7 +102,12 @@ class ImageSensor(Sensor):
 
 
 class StackingSensor(Sensor):
-    """The last `stack` observations of `sensor`: oldest first, joined on the last axis, zero at reset."""
+    """A sensor's last few observations, joined on the last axis, oldest first. A reset zeroes them.
+
+    Args:
+        sensor: The sensor to stack. The stack takes its name and dtype.
+        stack: How many observations to keep.
+    """
 
     def __init__(self, sensor: Sensor, stack: int) -> None:
         if stack < 1:
