@@ -15,6 +15,11 @@ _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 
 
+def _aligned(position: int) -> int:
+    """Round `position` up to a multiple of the alignment."""
+    return position + (-position % _ALIGNMENT)
+
+
 class Contents(NamedTuple):
     notes: list[Any]
     arrays: dict[Any, np.ndarray]  # Views of the journal.
@@ -29,7 +34,7 @@ class _Array(NamedTuple):
 
     def extent(self, after: int) -> tuple[int, int]:
         """Where the bytes start and end, if the note ends at `after`."""
-        start = after + -after % _ALIGNMENT
+        start = _aligned(after)
         return start, start + math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -49,7 +54,7 @@ class Journal:
         self._lock = threading.Lock()
 
     def note(self, entry: Any) -> None:
-        """From any thread."""
+        """Append `entry`. Any thread may call this."""
         with self._lock:
             self._extend_to(self._write(entry))
 
@@ -77,21 +82,22 @@ class Journal:
         self._extend_to(0)
 
     def finish(self) -> int:
-        """Clear it after its order. Returns how many of its bytes are the start of the reply."""
+        """Clear the journal after its order. Returns how many of its bytes are the start of the reply."""
         kept = self.size if self._is_reply else 0
         self._is_reply = False
         self.clear()
         return kept
 
     def set_aside(self) -> None:
-        """Move it out of the mailbox, which a failure's report and the next order need."""
+        """Move the journal out of the mailbox, which a failure's report and the next order need."""
         self._set_aside = bytes(self._mailbox.read(self.size))
         self._mailbox.release()
         self._extend_to(0)
 
     def take_over(self, inherited: bytes) -> None:
         """Go on with what was set aside, or else with the journal of the worker that this one replaces."""
-        contents, self._set_aside = self._set_aside or inherited, b""
+        contents = self._set_aside or inherited
+        self._set_aside = b""
         self._extend_to(self._mailbox.write([contents]))
 
     def as_reply(self, report: list[Any]) -> list[Any]:
@@ -105,7 +111,7 @@ def split_reply(message: Any) -> tuple[memoryview, memoryview]:
     """Return the journal and the report of a rollout's reply."""
     view = memoryview(message)
     size = int.from_bytes(view[-_LENGTH_BYTES:], "little")
-    return view[:size], view[size + -size % _ALIGNMENT : -_LENGTH_BYTES]
+    return view[:size], view[_aligned(size) : -_LENGTH_BYTES]
 
 
 def read(journal: memoryview) -> Contents:

@@ -32,7 +32,7 @@ class Reader:
     def read_usual(self, slot: int, rows: slice) -> StepResult | None:
         """Return a step's result as the user gets it, or None if that takes more than copying it.
 
-        Only if `is_usual`, and no worker has sent a message.
+        Call this only if `is_usual` is true and no worker has sent a message.
         """
         rewards, terminated, truncated, found, *leaves = core.gather(self._results_and_leaves, slot, rows)
         infos = core.gather_infos(self._board.infos, slot, rows)
@@ -53,7 +53,7 @@ class Reader:
         Args:
             pieces: The ragged leaves, for one run of rows after another.
             blocks: The infos that came in messages, numbered by their place in the batch.
-            leaves: They stand in for the observation's arrays, which are then not copied.
+            leaves: Stand-ins for the observation's arrays, which are then not copied.
         """
         board = self._board
         wanted = self._results_and_leaves if leaves is None else self._results
@@ -71,7 +71,11 @@ class Reader:
             infos = core.gather_infos(board.infos, slots, rows)
         if infos is None:
             infos = self._read_infos(slots, rows, blocks, len(found[0]))
-        batch = Batch(rows, board.layout.build(parts), found[0], found[1], found[2], found[3], infos)
+        rewards = found[0]
+        terminated = found[1]
+        truncated = found[2]
+        row_events = found[3]
+        batch = Batch(rows, board.layout.build(parts), rewards, terminated, truncated, row_events, infos)
         if board.extra_columns:
             self._add_extras(batch, found[len(_COLUMNS) : count])
         return batch

@@ -29,7 +29,7 @@ class PinnedBoard:
         self._owner = os.getpid()
         self._is_registered = False
         self._has_failed = False
-        self._last_copy: Any = None  # An event that follows it on its stream.
+        self._last_copy: Any = None  # A CUDA event that follows the last copy on its stream.
 
     def take(self, slot: int, rows: slice) -> list[torch.Tensor] | None:
         """Start copying these rows of every leaf. No worker may write to them before `wait` has returned."""
@@ -64,7 +64,7 @@ class PinnedBoard:
         return tensors
 
     def _clear_error(self) -> None:
-        """CUDA reports a call's error again after the next kernel. This kernel takes it from the user's."""
+        """CUDA reports a call's error again at the next kernel. Run one, so that the user's is spared."""
         with contextlib.suppress(RuntimeError):
             torch.ones(1, device=self._device)
 
