@@ -40,8 +40,10 @@ class Part(NamedTuple):
         if self.scale is None:
             values = values.astype(np.int64, copy=False) + self.offset
         else:
-            values = np.minimum(np.maximum(self.offset + self.scale * values, self.limits[0]), self.limits[1])
-            values = values if self.space.dtype.kind == "f" else values.round()
+            low, high = self.limits
+            values = np.minimum(np.maximum(self.offset + self.scale * values, low), high)
+            if self.space.dtype.kind != "f":
+                values = values.round()
         return values.reshape(len(values), *self.space.shape).astype(self.space.dtype, copy=False)
 
 
@@ -68,24 +70,39 @@ class Actions:
     def __init__(self, space: spaces.Space[Any]) -> None:
         self.layout = Layout(space, "action")
         found = [_choices(leaf.space, leaf.name) for leaf in self.layout.leaves]
-        self.sizes = [int(size) for own in found if own for size in np.ravel(own[0])]
-        self.logits, self.reals, choices = sum(self.sizes), 0, 0
+        self.sizes: list[int] = []
+        for counts, _ in filter(None, found):
+            self.sizes += [int(size) for size in np.ravel(counts)]
+        self.logits = sum(self.sizes)
+        self.reals = 0
+        choices = 0
         self.parts: list[Part] = []
         for leaf, own in zip(self.layout.leaves, found):
             box: Any = leaf.space
             width = math.prod(box.shape)
             if own:
-                self.parts.append(Part(box, slice(choices, choices + width), np.ravel(own[1]).astype(int)))
+                _, first_values = own
+                columns = slice(choices, choices + width)
+                self.parts.append(Part(space=box, columns=columns, offset=np.ravel(first_values).astype(int)))
                 choices += width
                 continue
-            low, high = np.ravel(box.low), np.ravel(box.high)
+                continue
+            low = np.ravel(box.low)
+            high = np.ravel(box.high)
             # Some envs spell "no bound" as the largest float, and Gymnasium's integer Boxes always do.
             bounded = np.maximum(np.abs(low), np.abs(high), dtype=np.float64) < 1e30
             bounded &= np.ravel(box.bounded_below & box.bounded_above)
-            low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+            low = np.where(bounded, low, -1.0)
+            high = np.where(bounded, high, 1.0)
             start = len(self.sizes) + self.reals
             columns = slice(start, start + width)
-            part = Part(box, columns, (high + low) / 2, (high - low) / 2, bool(bounded.all()))
+            part = Part(
+                space=box,
+                columns=columns,
+                offset=(high + low) / 2,
+                scale=(high - low) / 2,
+                is_bounded=bool(bounded.all()),
+            )
             self.parts.append(part._replace(limits=part.bounds()))
             self.reals += width
         self._is_one_number = isinstance(space, spaces.Discrete)
@@ -108,7 +125,7 @@ class Actions:
             if rng is not None:
                 reals = reals + np.exp(outputs["log_stds"]) * rng.standard_normal(reals.shape, np.float32)
             columns.append(reals)
-        return np.hstack(columns, dtype=np.float32) if columns[1:] else columns[0]
+        return np.hstack(columns, dtype=np.float32) if len(columns) > 1 else columns[0]
 
     def log_probs(self, outputs: Outputs, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
         if self._is_one_number:  # The usual case, which is in every step, needs no splitting.

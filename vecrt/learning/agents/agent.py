@@ -24,7 +24,16 @@ State = dict[str, dict[str, np.ndarray]]  # Arrays by section and name.
 
 
 class Experience(NamedTuple):
-    """A rollout, made ready for learning by the copy of the agent that collected it."""
+    """A rollout, made ready for learning by the copy of the agent that collected it.
+
+    Attributes:
+        samples: What the algorithm's `prepare` returned, for its `update`.
+        transitions: The number of valid transitions in the rollout: a count, not the transitions themselves.
+        moments: The rollout's statistics, which `learn` merges into the normalizer's.
+        episode_returns: The return of each episode that ended in the rollout.
+        episode_lengths: The length of each of these episodes.
+        episode_rows: The row of the vector env in which each of these episodes was played.
+    """
 
     samples: Any
     transitions: int
@@ -37,7 +46,7 @@ class Experience(NamedTuple):
 class Behaviour(NamedTuple):
     """What a copy of an agent needs in order to act like the original.
 
-    An algorithm of the user's may act on anything that it has learned, so it has all of that in `state`.
+    A user's own algorithm may act on anything that it has learned, so its whole state goes into `state`.
     """
 
     weights: list[np.ndarray]
@@ -51,8 +60,8 @@ class Notes:
     """What `prepare` reads and adds to, beside its samples.
 
     Attributes:
-        moments: Of this rollout. `learn` merges them into the normalizer's.
-        carried: It lasts from one rollout to the next of the same envs.
+        moments: The statistics of this rollout. `learn` merges them into the normalizer's.
+        carried: A dict that lasts from one rollout to the next of the same envs.
     """
 
     moments: dict[str, Moments]
@@ -65,9 +74,15 @@ class Agent(Policy):
     An algorithm of your own sets `parameters_class`, and implements `prepare` and `update`. It may also
     override `build` and `decide`.
 
+    Args:
+        architecture: A subclass of `Architecture`, or a function that makes an instance.
+        parameters: Its `algorithm` must be an instance of `parameters_class`.
+        spaces: The spaces of one env.
+        copy: Names this copy of the networks, such as "online" or "global".
+
     Attributes:
         settings: The algorithm's hyperparameters.
-        network: The one that acts, named "main/" and `copy`.
+        network: The network that acts, named "main/" and `copy`.
         networks: Every network and copy that the algorithm has, by name.
         normalizer: Scales a batch of observations as the networks expect it.
         storage: Makes the networks' own arrays from NumPy's.
@@ -88,13 +103,15 @@ class Agent(Policy):
         if not isinstance(parameters.algorithm, self.parameters_class):
             wanted = self.parameters_class.__name__
             raise TypeError(f"{type(self).__name__} needs {wanted}, got {parameters.algorithm!r:.60}")
-        self.parameters, self.spaces = parameters.with_learning_rates(spaces.has_real_actions), spaces
+        self.parameters = parameters.with_learning_rates(spaces.has_real_actions)
+        self.spaces = spaces
         self.settings: Any = parameters.algorithm
         self.progress = 0.0
         self.rate_share: float | None = None
         self.networks: dict[str, Architecture] = {}
         self.rng = np.random.default_rng(parameters.seed)
-        self._architecture, self._copy = architecture, copy
+        self._architecture = architecture
+        self._copy = copy
         self._actions = Actions(spaces.action)
         self._layout = Layout(spaces.observation)
         self._check_spaces()
@@ -108,7 +125,7 @@ class Agent(Policy):
         self.build()
 
     def _check_spaces(self) -> None:
-        """Raise if the algorithm cannot serve them."""
+        """Raise if the algorithm cannot work with `self.spaces`."""
 
     def build(self) -> None:
         """Add the algorithm's other networks, with `add_network`, and its state."""
@@ -123,6 +140,7 @@ class Agent(Policy):
         return network
 
     def initial_state(self) -> Any:
+        """Return the memory's state at the start of an episode, or None for an agent without memory."""
         return self._initial
 
     def act(
@@ -148,10 +166,12 @@ class Agent(Policy):
 
     @property
     def greedy(self) -> Policy:
+        """A `vecrt.Policy` that takes this agent's best actions, and does not explore."""
         return _Greedy(self)
 
     def _act_in_context(self, observations: Any, context: Context, explores: bool) -> Decision:
-        masks, states = context.masks, context.state
+        masks = context.masks
+        states = context.state
         if arrays.is_tensor(context.rows):  # The vector env has a device.
             masks, states = arrays.map_tree(arrays.to_numpy, (masks, states))
             pairs = zip(self._layout.leaves, self._layout.split(observations))
@@ -177,7 +197,7 @@ class Agent(Policy):
         return Decision(actions, outputs.get("states"), extras)
 
     def collect(self, collector: Collector) -> Experience:
-        """Explore for `rollout_steps` steps."""
+        """Explore for `rollout_steps` steps in the collector's envs, and make the rollout ready to learn."""
         rollout = collector.collect(self, self.settings.rollout_steps)
         rollout = dataclasses.replace(rollout, actions=rollout.extras["flat_actions"])
         checks.check_rewards(rollout.rewards)
@@ -209,7 +229,7 @@ class Agent(Policy):
         return self.after_update(self.update([experience.samples for experience in experiences]))
 
     def before_update(self, experiences: Sequence[Experience]) -> None:
-        """Move the normalizer and the learning rate."""
+        """Merge the experiences' moments into the normalizer, and set the annealed learning rate."""
         for experience in experiences:
             self.normalizer.merge(experience.moments)
         if not self.settings.anneal:
@@ -236,13 +256,14 @@ class Agent(Policy):
         return int(self.rng.integers(2**30))
 
     def get_policy(self) -> Behaviour:
-        """For `set_policy` of a copy that collects elsewhere."""
+        """Return what a copy that collects elsewhere needs for its `set_policy`."""
         if type(self).__module__.startswith("vecrt."):
             return Behaviour(self.network.get_weights(), self.normalizer.moments, self.progress)
         state = {name: arrays for name, arrays in self.get_state().items() if not name.endswith("optimizer")}
         return Behaviour([], {}, self.progress, deepcopy(state))
 
     def set_policy(self, policy: Behaviour) -> None:
+        """Act from now on like the agent whose `get_policy` returned `policy`."""
         if policy.state is None:
             self.network.set_weights(policy.weights)
             self.normalizer.load(policy.moments)
@@ -269,6 +290,11 @@ class Agent(Policy):
         return state
 
     def set_state(self, state: State) -> None:
+        """Load what `get_state` returned.
+
+        Raises:
+            ValueError: If `state` lacks one of this algorithm's networks.
+        """
         for section, network in self._sections().items():
             if section not in state:
                 raise ValueError(f"this state is of another algorithm: it has no section {section!r}")
@@ -279,7 +305,7 @@ class Agent(Policy):
 
     @property
     def transient(self) -> dict[str, Any]:
-        """The rest of its state, which an exact resume pickles. A subclass may add entries."""
+        """What an exact resume pickles, beside `get_state()`. A subclass may add entries."""
         return {"rng": self.rng}
 
     @transient.setter

@@ -18,7 +18,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 def checked_batch(
     layout: Layout, normalizer: Normalizer, actions: Actions, observations: Any, masks: Any, starts: Any
 ) -> Any:
-    parts, rows = layout.split(observations), None
+    parts = layout.split(observations)
+    rows = None
     for position, leaf in enumerate(layout.leaves):
         if not normalizer.is_used(leaf):
             continue
@@ -28,10 +29,12 @@ def checked_batch(
                 shape = ", ".join(map(str, ("rows" if rows is None else rows, *leaf.shape)))
                 raise ValueError(f"{leaf.name}: expected a batch of shape ({shape}), got {part.shape}")
         rows = len(parts[position])
-    for name, given, wanted in (("masks", masks, (rows, actions.logits)), ("starts", starts, (rows,))):
-        is_shared = name == "masks" and np.shape(given) in (wanted[1:], (1, *wanted[1:]))
-        if given is not None and np.shape(given) != wanted and not is_shared:
-            raise ValueError(f"`{name}` must have the shape {wanted}, got {np.shape(given)}")
+    if masks is not None:
+        # One mask may stand for all the rows.
+        if np.shape(masks) not in ((rows, actions.logits), (actions.logits,), (1, actions.logits)):
+            raise ValueError(f"`masks` must have the shape {(rows, actions.logits)}, got {np.shape(masks)}")
+    if starts is not None and np.shape(starts) != (rows,):
+        raise ValueError(f"`starts` must have the shape {(rows,)}, got {np.shape(starts)}")
     return layout.build(parts)
 
 
@@ -56,9 +59,11 @@ def check_rewards(rewards: np.ndarray) -> None:
             f"the learners need one number as each reward, got the shape {rewards.shape[2:]}: add a wrapper "
             'that weighs its parts, or for agents use agents="rows", with pad=True if their spaces differ'
         )
-    if len(bad := np.argwhere(~(np.abs(rewards) <= _LARGEST))):
+    bad = np.argwhere(~(np.abs(rewards) <= _LARGEST))  # Written so that NaN counts too.
+    if len(bad):
+        step, env = bad[0]
         raise FloatingPointError(
-            f"env {bad[0, 1]} returned the reward {rewards[tuple(bad[0])]}, which is NaN or infinite, or too "
+            f"env {env} returned the reward {rewards[step, env]}, which is NaN or infinite, or too "
             "large for a float32"
         )
 
@@ -71,7 +76,7 @@ def check_moments(layout: Layout, moments: dict[str, Moments]) -> None:
 
 
 def mean_losses(steps: Sequence[Losses], storage: Storage) -> dict[str, float]:
-    """This is the update's one read from the device."""
+    """The mean of each named number over `steps`. This is an update's only read from the device."""
     columns: dict[str, list[Any]] = {}
     for step in steps:
         named = {"loss": step.total, "gradient_norm": step.gradient_norm, **step.losses, **step.extras}

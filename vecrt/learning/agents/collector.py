@@ -33,6 +33,11 @@ class _Function(Policy):
 class Collector:
     """Resets `envs` with `seed`, and then takes up each rollout where the last one stopped.
 
+    Args:
+        envs: Any vector env, in any autoreset mode.
+        seed: For the first reset.
+        mask_key: The key, of the info or of a Dict observation, that says which actions are legal.
+
     Attributes:
         carried: What the agent keeps for these envs from one rollout to the next.
     """
@@ -67,7 +72,7 @@ class Collector:
 
     @property
     def transient(self) -> tuple[Any, ...]:
-        """Where it stands, to be pickled beside a snapshot of the envs. Restore those before setting it."""
+        """The state to pickle beside a snapshot of the envs. Restore the envs before setting this."""
         return self._envs.last, self._counter, self._policy_carried, self.carried
 
     @transient.setter

@@ -15,7 +15,13 @@ from vecrt.learning.parameters import DQNParameters
 
 
 class DQN(OffPolicyAgent):
-    """`DQN(architecture, parameters, spaces)`, for Discrete actions. `target` is the copy "main/target"."""
+    """Double Q-learning with multi-step returns, for Discrete actions.
+
+    Build it as `DQN(architecture, parameters, spaces)`.
+
+    Attributes:
+        target: The target network, "main/target".
+    """
 
     parameters_class = DQNParameters
 
@@ -24,17 +30,20 @@ class DQN(OffPolicyAgent):
             raise TypeError(f"DQN needs Discrete actions, got {self.spaces.action}: use PPO")
 
     def build(self) -> None:
+        """Add the replay buffer and the target network."""
         super().build()
         self.target = self.add_network("main/target", like=self.network)
 
     @property
     def epsilon(self) -> float:
+        """The chance of a random action while exploring. It falls with `progress`."""
         settings = self.settings
         return float(
             np.interp(self.progress, [0, settings.exploration_fraction], [1, settings.final_epsilon])
         )
 
     def decide(self, observations: Any, masks: np.ndarray | None, states: Any, explores: bool) -> Decision:
+        """Take the legal action with the highest Q-value, or if it `explores`, sometimes a random one."""
         scores = self.network.predict(observations)["q_values"]
         if explores:
             at_random = (self.rng.random((len(scores), 1)) < self.epsilon) & (scores > ILLEGAL)

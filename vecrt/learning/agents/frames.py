@@ -1,6 +1,6 @@
 """One part of the observations in a replay buffer, with each frame kept once.
 
-A frame has a number, which counts all that were ever added. Its place in the ring is that modulo the size.
+A frame's number counts all frames that were ever added. Its place in the ring is the number modulo the size.
 """
 
 import json
@@ -27,8 +27,11 @@ class Frames:
         self, storage: Storage, shape: tuple[int, ...], dtype: Any, axis: int | None, depth: int
     ) -> None:
         self.head = self.size = 0
-        self.axis, self.depth = axis, depth
-        self._storage, self._shape, self._dtype = storage, shape, np.dtype(dtype)
+        self.axis = axis
+        self.depth = depth
+        self._storage = storage
+        self._shape = shape
+        self._dtype = np.dtype(dtype)
         self._frame_shape = self._split(np.empty((0, *shape), dtype)).shape[2:]
         self._ring: Any = None
 
@@ -36,15 +39,15 @@ class Frames:
     def for_samples(cls, storage: Storage, before: np.ndarray, after: np.ndarray) -> "Frames":
         """In a stack, the observation `after` a step has all but the oldest frame of the one `before`."""
         shape = before.shape[1:]
-        ends = (0, len(shape) - 1) if len(shape) > 1 else ()
-        # Channels-last stacks of colour images move by three.
-        depths = [
-            (axis, shape[axis] // width) for axis in ends for width in (1, 3) if not shape[axis] % width
-        ]
-        for axis, depth in depths:
-            frames = cls(storage, shape, before.dtype, axis, depth)
-            if 2 <= depth <= 32 and frames.are_shifted(before, after).all():
-                return frames
+        end_axes = (0, len(shape) - 1) if len(shape) > 1 else ()
+        for axis in end_axes:
+            for width in (1, 3):  # Channels-last stacks of colour images move by three.
+                if shape[axis] % width:
+                    continue
+                depth = shape[axis] // width
+                frames = cls(storage, shape, before.dtype, axis, depth)
+                if 2 <= depth <= 32 and frames.are_shifted(before, after).all():
+                    return frames
         return cls(storage, shape, before.dtype, None, 1)
 
     @property
@@ -55,7 +58,8 @@ class Frames:
         """A view of (rows, depth, ...)."""
         if self.axis is None:
             return batch[:, None]
-        front, back = batch.shape[: self.axis + 1], batch.shape[self.axis + 2 :]
+        front = batch.shape[: self.axis + 1]
+        back = batch.shape[self.axis + 2 :]
         parts = batch.reshape(*front, self.depth, self._shape[self.axis] // self.depth, *back)
         return np.moveaxis(parts, self.axis + 1, 1)
 
@@ -68,7 +72,8 @@ class Frames:
         for start in range(max(0, self.head - self.size), self.head, _COPIED_AT_ONCE):
             numbers = np.arange(start, min(start + _COPIED_AT_ONCE, self.head))
             ring[self._storage.put(numbers % size)] = self._ring[self._storage.put(numbers % self.size)]
-        self._ring, self.size = ring, size
+        self._ring = ring
+        self.size = size
 
     def append(self, batch: Any, rows: np.ndarray, layers: np.ndarray) -> None:
         """Add, for each of `rows`, the frame that has the position `layers` in its stack."""
@@ -93,7 +98,8 @@ class Frames:
         ring = state["ring"]
         frames = cls(storage, tuple(shape), ring.dtype, None if axis < 0 else axis, depth)
         if len(ring) == size:
-            frames._ring, frames.size = storage.put(ring), size
+            frames._ring = storage.put(ring)
+            frames.size = size
         else:
             frames.resize(size)
             frames._ring[: len(ring)] = storage.put(ring)
@@ -102,9 +108,11 @@ class Frames:
 
 
 class RaggedFrames:
-    """The same for a leaf that has no fixed size. Its values stay on the host."""
+    """Like `Frames`, for a leaf that has no fixed size. Its values stay on the host."""
 
-    axis, depth, frame_bytes = None, 1, 8
+    axis = None
+    depth = 1
+    frame_bytes = 8
 
     def __init__(self, leaf: Leaf) -> None:
         self.head = self.size = 0
@@ -115,7 +123,8 @@ class RaggedFrames:
         values = [None] * size
         for number in range(max(0, self.head - self.size), self.head):
             values[number % size] = self._values[number % self.size]
-        self._values, self.size = values, size
+        self._values = values
+        self.size = size
 
     def append(self, batch: Any, rows: np.ndarray, layers: np.ndarray) -> None:
         samples = list(batch) if isinstance(batch, GraphBatch) else batch
@@ -142,9 +151,9 @@ class RaggedFrames:
         frames = cls(leaf)
         head, size = state["form"].tolist()
         frames.resize(size)
-        for place, value in zip(
-            state["places"].tolist(), leaf.space.from_jsonable(json.loads(state["json"].tobytes()))
-        ):
+        places = state["places"].tolist()
+        values = leaf.space.from_jsonable(json.loads(state["json"].tobytes()))
+        for place, value in zip(places, values):
             frames._values[place] = value
         frames.head = head
         return frames

@@ -63,8 +63,12 @@ class Minibatches:
         storage: Storage,
         rng: np.random.Generator,
     ) -> None:
-        self._layout, self._storage, self._rng = layout, storage, rng
-        batches, rows, first_row = [], [], 0
+        self._layout = layout
+        self._storage = storage
+        self._rng = rng
+        batches = []
+        rows = []
+        first_row = 0
         for part in parts:
             stored = storage.put_batch(layout, part.observations)
             batches.append(layout.split(normalizer.in_storage(storage, part.scales)(stored)))
@@ -88,8 +92,9 @@ class Minibatches:
         self._draws = self._single_rows(share) if self._lengths is None else self._sequences(share)
 
     def _single_rows(self, share: float) -> Iterator[tuple[Any, PPOTargets] | None]:
-        """All have one size. One that reaches the end of an epoch goes on into the next."""
-        count, left = len(self._rows), np.zeros(0, np.int64)
+        """Yield minibatches of one size. One that reaches the end of an epoch goes on into the next."""
+        count = len(self._rows)
+        left = np.zeros(0, np.int64)
         size = max(1, round(count * share))
         while not count:
             yield None

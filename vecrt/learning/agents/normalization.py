@@ -32,7 +32,8 @@ class Moments(NamedTuple):
         """The moments of both sets of rows together."""
         if not other.rows:
             return self
-        share, gap = other.rows / (self.rows + other.rows), other.mean - self.mean
+        share = other.rows / (self.rows + other.rows)
+        gap = other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
         return Moments(self.rows + other.rows, self.mean + share * gap, variance)
 
@@ -63,8 +64,9 @@ class Normalizer:
     """Has the moments of each Box leaf that is not a picture, by its position, and of the "returns"."""
 
     def __init__(self, layout: Layout, enabled: bool, settings: NetworkParameters) -> None:
-        self._layout, self._ignore = layout, settings.ignore
-        self._dtypes: dict[int, Any] = {}  # By position: that in which the mean is subtracted.
+        self._layout = layout
+        self._ignore = settings.ignore
+        self._dtypes: dict[int, Any] = {}  # By position: the dtype in which the mean is subtracted.
         for position, (leaf, picture) in enumerate(zip(layout.leaves, find_pictures(layout, settings))):
             if enabled and isinstance(leaf.space, spaces.Box) and not picture and self.is_used(leaf):
                 is_wide = not np.can_cast(leaf.space.dtype, np.float32) and settings.guess_by != "dtype"

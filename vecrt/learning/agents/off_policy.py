@@ -18,12 +18,18 @@ _BATCHES_AT_ONCE = 8  # They share one draw from the buffer.
 
 
 class OffPolicyAgent(Agent):
+    """An agent that adds each rollout to `replay`, and learns from draws out of that buffer."""
+
     def build(self) -> None:
-        used = [at for at, leaf in enumerate(self._layout.leaves) if self.normalizer.is_used(leaf)]
+        """Add the replay buffer."""
+        used = [
+            position for position, leaf in enumerate(self._layout.leaves) if self.normalizer.is_used(leaf)
+        ]
         self.replay = Replay(self._layout, self.settings.buffer_size, self.storage, used)
-        self._owed = 0.0  # Gradient steps.
+        self._owed = 0.0  # Gradient steps that are due and not yet taken. A fraction waits for more.
 
     def prepare(self, rollout: Rollout, notes: Notes) -> Transitions:
+        """Return the rollout as the replay buffer takes it."""
         notes.carried["rollouts"] = notes.carried.get("rollouts", 0) + 1
         return Transitions(
             observations=rollout.observations,
@@ -40,13 +46,16 @@ class OffPolicyAgent(Agent):
         )
 
     def update(self, samples: Sequence[Transitions]) -> list[Losses]:
-        settings, added = self.settings, self.replay.added
+        """Add `samples` to the replay buffer, and take the gradient steps that are due."""
+        settings = self.settings
+        added = self.replay.added
         for rollout in samples:
             self.replay.add(rollout)
         if len(self.replay) < max(1, min(settings.learning_starts, settings.buffer_size // 2)):
             return []
         self._owed += settings.updates_per_step * (self.replay.added - added)
-        normalize, losses = self.normalizer.in_storage(self.storage), []
+        normalize = self.normalizer.in_storage(self.storage)
+        losses = []
         while self._owed >= 1:
             count = min(int(self._owed), _BATCHES_AT_ONCE)
             drawn = self.replay.sample(count * self.network.batch_size, settings.return_steps, self.rng)
@@ -87,6 +96,7 @@ class OffPolicyAgent(Agent):
 
     @transient.setter
     def transient(self, values: dict[str, Any]) -> None:
-        self.rng, self._owed = values["rng"], values["owed"]
+        self.rng = values["rng"]
+        self._owed = values["owed"]
         self.replay.set_state(values["replay"])
         self.replay.tails = values["tails"]

@@ -19,12 +19,19 @@ _PREDICT_ROWS = 2048  # Bounds the memory of one forward pass.
 
 
 class PPO(Agent):
-    """`PPO(architecture, parameters, spaces)`, where `architecture` is a class or makes an instance."""
+    """Proximal policy optimization, with or without memory.
+
+    Build it as `PPO(architecture, parameters, spaces)`, where `architecture` is a subclass of
+    `Architecture` or a function that makes an instance.
+    """
 
     parameters_class = PPOParameters
 
     def prepare(self, rollout: Rollout, notes: Notes) -> Samples:
-        settings, valid, extras = self.settings, rollout.valid, rollout.extras
+        """Scale the rewards, and compute the advantage and the return of each valid step."""
+        settings = self.settings
+        valid = rollout.valid
+        extras = rollout.extras
         rollout = dataclasses.replace(rollout, rewards=self._scaled_rewards(rollout, notes))
         # The first rollout came before there were any moments. It is normalized by its own, and its recorded
         # log-probs still tell how its actions were drawn.
@@ -32,7 +39,9 @@ class PPO(Agent):
         scales = self.normalizer.scales_for(notes.moments) if is_first else self.normalizer.scales
         values = self._values(rollout, scales, is_first)
 
-        rows, states, lengths = np.flatnonzero(valid), None, None
+        rows = np.flatnonzero(valid)
+        states = None
+        lengths = None
         if "states" in extras:
             follows_no_step = rollout.starts.copy()
             follows_no_step[1:] |= ~valid[:-1]
@@ -46,10 +55,18 @@ class PPO(Agent):
             returns=(advantages + values[rows]).astype(np.float32),
             masks=None if rollout.masks is None else rollout.masks[rows],
         )
-        return Samples(rollout.observations, rows, scales, found, states, lengths)
+        return Samples(
+            observations=rollout.observations,
+            rows=rows,
+            scales=scales,
+            targets=found,
+            states=states,
+            lengths=lengths,
+        )
 
     def _scaled_rewards(self, rollout: Rollout, notes: Notes) -> np.ndarray:
-        settings, rewards = self.settings, rollout.rewards
+        settings = self.settings
+        rewards = rollout.rewards
         if settings.normalize_rewards:
             returns, notes.carried["discounted"] = targets.discounted_returns(
                 rewards,
@@ -64,11 +81,12 @@ class PPO(Agent):
         return rewards
 
     def _values(self, rollout: Rollout, scales: list[Scale], predicts_all: bool) -> np.ndarray:
-        """One for each observation.
+        """Return a value for each observation.
 
-        Those that the agent has not acted on need a forward pass of their own.
+        The observations that the agent has not acted on need a forward pass of their own.
         """
-        valid, next_rows = rollout.valid, rollout.next_rows
+        valid = rollout.valid
+        next_rows = rollout.next_rows
         values = np.zeros(int(next_rows.max()) + 1, np.float32)
         values[: valid.size] = rollout.extras["values"].ravel()
         is_missing = valid & (next_rows >= valid.size)
@@ -86,13 +104,15 @@ class PPO(Agent):
         return values
 
     def minibatches(self, samples: Sequence[Samples]) -> Minibatches:
+        """Join results of `prepare` in the network's storage, ready to be drawn from."""
         return Minibatches(self._layout, samples, self.normalizer, self.storage, self.rng)
 
     def update(self, samples: Sequence[Samples]) -> list[Losses]:
+        """Train for `epochs` passes over `samples`, and return the losses of each gradient step."""
         return self.update_on(self.minibatches(samples))
 
     def update_on(self, batches: Batches) -> list[Losses]:
-        """`batches` may be in other processes."""
+        """Like `update`, on `batches` that may be in other processes."""
         rows = batches.summary.advantages.rows
         if not rows:
             return []

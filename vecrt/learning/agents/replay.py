@@ -17,15 +17,17 @@ from vecrt.learning.storage import Storage
 
 _SPARE = 1.05  # An episode has one observation more than it has steps.
 _MASKS = "masks"  # The other parts are named by their position among the leaves.
+_BEFORE, _AFTER = 0, 1  # A step's two observations, as the second axis of a column of frame numbers.
 
 
 class Transitions(NamedTuple):
     """A rollout of T steps by N rows, with the fields of a `Rollout`.
 
     Attributes:
-        discounts: What the value of each next observation counts.
+        discounts: The factor on the value of each next observation.
         goes_on: True where the step is valid, and the row's next step belongs to the same episode.
-        stream: It names the envs, and `number` counts their rollouts. Returns reach from one into the next.
+        stream: Identifies the envs that played the rollout.
+        number: Counts the stream's rollouts, so that a return can reach from one into the next.
     """
 
     observations: Any
@@ -71,7 +73,10 @@ class Replay:
     """
 
     def __init__(self, layout: Layout, capacity: int, storage: Storage, used: Sequence[int]) -> None:
-        self._layout, self._capacity, self._storage, self._used = layout, capacity, storage, used
+        self._layout = layout
+        self._capacity = capacity
+        self._storage = storage
+        self._used = used
         self.added = 0  # A step's number counts all that were ever added.
         self._columns: dict[str, np.ndarray] = {}
         self._frames: dict[str, Any] = {}
@@ -92,7 +97,8 @@ class Replay:
         return parts if rollout.masks is None else parts | {_MASKS: rollout.masks}
 
     def _allocate(self, rollout: Transitions) -> None:
-        rows, next_rows = np.flatnonzero(rollout.valid)[:256], rollout.next_rows[rollout.valid][:256]
+        rows = np.flatnonzero(rollout.valid)[:256]
+        next_rows = rollout.next_rows[rollout.valid][:256]
         frames: dict[str, Any] = {}
         for name, part in self._parts(rollout).items():
             if name == _MASKS or isinstance(self._layout.leaves[int(name)], ArrayLeaf):
@@ -101,7 +107,8 @@ class Replay:
                 frames[name] = RaggedFrames(self._layout.leaves[int(name)])
         size = math.ceil(_SPARE * self._capacity)
         self._check_fits(size * sum(each.frame_bytes for each in frames.values()))
-        self._frames, self._oldest = frames, dict.fromkeys(frames, 0)
+        self._frames = frames
+        self._oldest = dict.fromkeys(frames, 0)
         self._columns = {
             "actions": np.zeros((self._capacity, *rollout.actions.shape[2:]), rollout.actions.dtype),
             "rewards": np.zeros(self._capacity, np.float32),
@@ -120,7 +127,8 @@ class Replay:
             )
 
     def add(self, rollout: Transitions) -> None:
-        valid, tail = rollout.valid, self.tails.pop(rollout.stream, None)
+        valid = rollout.valid
+        tail = self.tails.pop(rollout.stream, None)
         if not valid.any():
             return
         if not self._columns:
@@ -131,14 +139,18 @@ class Replay:
         numbers[valid] = self.added + np.arange(np.count_nonzero(valid))
         following = np.full(valid.shape, -1)
         following[:-1] = np.where(rollout.goes_on[:-1], numbers[1:], -1)
-        new = {"actions": rollout.actions, "rewards": rollout.rewards, "discounts": rollout.discounts}
-        new = {name: values[valid] for name, values in (new | {"following": following}).items()}
+        new = {
+            "actions": rollout.actions[valid],
+            "rewards": rollout.rewards[valid],
+            "discounts": rollout.discounts[valid],
+            "following": following[valid],
+        }
         last_frames = {}
         for name, part in self._parts(rollout).items():
             by_row = self._add_frames(name, part, rollout, tail)
-            new[f"frames.{name}"] = np.stack(
-                [by_row[np.flatnonzero(valid)], by_row[rollout.next_rows[valid]]], 1
-            )
+            before = by_row[np.flatnonzero(valid)]
+            after = by_row[rollout.next_rows[valid]]
+            new[f"frames.{name}"] = np.stack([before, after], 1)
             last_frames[name] = by_row[rollout.next_rows[-1]]
         if tail is not None:
             is_linked = self._goes_on_from(tail, rollout)
@@ -147,9 +159,8 @@ class Replay:
         for name, values in new.items():
             self._columns[name][numbers[valid][kept] % self._capacity] = values[kept]
         self.added += len(new["rewards"])
-        self.tails[rollout.stream] = _Tail(
-            rollout.number, np.where(rollout.goes_on[-1], numbers[-1], -1), last_frames
-        )
+        last_steps = np.where(rollout.goes_on[-1], numbers[-1], -1)
+        self.tails[rollout.stream] = _Tail(number=rollout.number, steps=last_steps, frames=last_frames)
 
     def _goes_on_from(self, tail: _Tail, rollout: Transitions) -> np.ndarray:
         """For each row: whether its first step follows one of `tail` that is still in the ring."""
@@ -157,14 +168,17 @@ class Replay:
         return (tail.steps >= oldest_step) & rollout.valid[0] & ~rollout.starts[0]
 
     def _add_frames(self, name: str, part: Any, rollout: Transitions, tail: _Tail | None) -> np.ndarray:
-        """Add those that are new. Returns the numbers of each observation's frames, (observations, depth)."""
-        frames, valid = self._frames[name], rollout.valid
+        """Add the frames that are new. Return each observation's frame numbers, (observations, depth)."""
+        frames = self._frames[name]
+        valid = rollout.valid
         by_row = np.full((int(rollout.next_rows.max()) + 1, frames.depth), -1)
         if tail is not None:
             is_known = self._goes_on_from(tail, rollout)
             by_row[np.flatnonzero(is_known)] = tail.frames[name][is_known]
         first_needed = by_row[by_row >= 0].min(initial=frames.head)
-        new_rows, new_layers, count = [], [], 0
+        new_rows = []
+        new_layers = []
+        count = 0
 
         def number(rows: np.ndarray, first_layer: int) -> None:
             """Give new numbers to the frames of these observations, from `first_layer` of the stack on."""
@@ -201,7 +215,8 @@ class Replay:
         if frames.head + count - self._oldest[name] <= frames.size:
             return
         staying = np.arange(max(0, self.added + new_steps - self._capacity), self.added) % self._capacity
-        self._oldest[name] = int(self._columns[f"frames.{name}"][staying, 0, 0].min(initial=first_needed))
+        first_frames = self._columns[f"frames.{name}"][staying, _BEFORE, 0]
+        self._oldest[name] = int(first_frames.min(initial=first_needed))
         needed = frames.head + count - self._oldest[name]
         if needed > frames.size:
             at_capacity = needed * max(1, self._capacity / (len(staying) + new_steps))
@@ -212,11 +227,13 @@ class Replay:
     def sample(self, count: int, return_steps: int, rng: np.random.Generator) -> Draw:
         """Draw uniformly, with replacement.
 
-        Each sums `return_steps` rewards, or all up to its episode's end.
+        Each transition sums `return_steps` rewards, or all up to its episode's end.
         """
-        columns, put = self._columns, self._storage.put
+        columns = self._columns
+        put = self._storage.put
         first = last = rng.integers(len(self), size=count)
-        rewards, discounts = columns["rewards"][first], columns["discounts"][first]
+        rewards = columns["rewards"][first]
+        discounts = columns["discounts"][first]
         for _ in range(return_steps - 1):
             following = columns["following"][last]
             goes_on = following >= 0
@@ -224,12 +241,12 @@ class Replay:
             rewards = np.where(goes_on, rewards + discounts * columns["rewards"][last], rewards)
             discounts = np.where(goes_on, discounts * columns["discounts"][last], discounts)
         return Draw(
-            observations=self._observations(first, 0),
+            observations=self._observations(first, _BEFORE),
             actions=put(columns["actions"][first]),
             rewards=put(rewards),
             discounts=put(discounts),
-            next_observations=self._observations(last, 1),
-            next_masks=self._gather(_MASKS, last, 1) if _MASKS in self._frames else None,
+            next_observations=self._observations(last, _AFTER),
+            next_masks=self._gather(_MASKS, last, _AFTER) if _MASKS in self._frames else None,
         )
 
     def _gather(self, name: str, places: np.ndarray, side: int) -> Any:
@@ -256,7 +273,10 @@ class Replay:
         for key in state.keys() - {"counts"}:
             section, _, name = key.partition("/")
             sections.setdefault(section, {})[name] = state[key]
-        self.added, self.tails, self._columns, self._frames = added, {}, {}, {}
+        self.added = added
+        self.tails = {}
+        self._columns = {}
+        self._frames = {}
         for name, values in sections.pop("steps", {}).items():
             self._columns[name] = np.zeros((capacity, *values.shape[1:]), values.dtype)
             self._columns[name][: len(values)] = values

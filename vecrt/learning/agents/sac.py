@@ -19,7 +19,10 @@ _TEMPERATURE = ("log", "mean", "square", "steps")
 
 
 class SAC(OffPolicyAgent):
-    """`SAC(architecture, parameters, spaces)`, for Box actions. Its networks are "main" and "critic"."""
+    """Soft actor-critic with a learned temperature, for Box actions that have bounds.
+
+    Build it as `SAC(architecture, parameters, spaces)`. Its networks are "main", the actor, and "critic".
+    """
 
     parameters_class = SACParameters
 
@@ -28,12 +31,14 @@ class SAC(OffPolicyAgent):
             raise TypeError(f"SAC needs float Box actions with bounds, got {self.spaces.action}: use PPO")
 
     def build(self) -> None:
+        """Add the replay buffer, the critic with its target, and the temperature."""
         super().build()
         self._critic = self.add_network(f"critic/{self._copy}")
         self._target = self.add_network("critic/target", like=self._critic)
         self._temperature = self.storage.put(np.array([math.log(self.settings.temperature), 0, 0, 0]))
 
     def decide(self, observations: Any, masks: np.ndarray | None, states: Any, explores: bool) -> Decision:
+        """Return the tanh of the Gaussian's mean, or if it `explores`, of a sample."""
         outputs = self.network.predict(observations)
         return Decision(np.tanh(self._actions.choose(outputs, None, self.rng if explores else None)))
 
@@ -44,8 +49,14 @@ class SAC(OffPolicyAgent):
         losses = []
         for number in range(batches):
             part = self._part(number)
-            now, later = (self._rows_of(each, part) for each in (drawn.observations, drawn.next_observations))
-            batch = Draw(now, drawn.actions[part], drawn.rewards[part], drawn.discounts[part], later, None)
+            batch = Draw(
+                observations=self._rows_of(drawn.observations, part),
+                actions=drawn.actions[part],
+                rewards=drawn.rewards[part],
+                discounts=drawn.discounts[part],
+                next_observations=self._rows_of(drawn.next_observations, part),
+                next_masks=None,
+            )
             losses.append(self._step(batch, noise[number], rate))
         return losses
 
@@ -54,7 +65,9 @@ class SAC(OffPolicyAgent):
         return self.network.capture(self._plain_step, list(self.networks.values()), [self._temperature])
 
     def _plain_step(self, batch: Draw, noise: Any, rate: Any) -> Losses:
-        xp, now, later = self.storage.module, batch.observations, batch.next_observations
+        xp = self.storage.module
+        now = batch.observations
+        later = batch.next_observations
         temperature = self.storage.cast(xp.exp(self._temperature[0]), np.float32)
 
         next_actions, next_log_probs = squash(self.network.predict_stored(later), noise[1], xp)
@@ -69,15 +82,16 @@ class SAC(OffPolicyAgent):
         slopes = self._critic.get_stored_action_gradients(Inputs(now, actions=actions))
         actor = self.network.train_on_stored(now, ActorTargets(noise[0], slopes, temperature))
 
-        entropy, wanted = -log_probs.mean(), self.settings.target_entropy
+        entropy = -log_probs.mean()
+        wanted = self.settings.target_entropy
         if wanted is None:
             wanted = -self._actions.reals
         self._move_temperature(entropy - wanted, rate)
         return Losses(
-            critic.total + actor.total,
-            critic.losses | actor.losses,
-            (critic.gradient_norm**2 + actor.gradient_norm**2) ** 0.5,
-            critic.extras | actor.extras | {"entropy": entropy, "temperature": temperature},
+            total=critic.total + actor.total,
+            losses=critic.losses | actor.losses,
+            gradient_norm=(critic.gradient_norm**2 + actor.gradient_norm**2) ** 0.5,
+            extras=critic.extras | actor.extras | {"entropy": entropy, "temperature": temperature},
         )
 
     def _move_temperature(self, gradient: Any, rate: Any) -> None:
