@@ -56,7 +56,8 @@ class TorchArchitecture(Architecture):
 
         The model's `feature_size` is the width of what its heads get.
         """
-        actions, heads = Actions(self.spaces.action), self.ap.algorithm.heads
+        actions = Actions(self.spaces.action)
+        heads = self.ap.algorithm.heads
         head = heads.get(self.network_wrapper_name, heads["main"])
         if self.network_parameters.node_actions and not isinstance(self.spaces.action, spaces.Discrete):
             raise ValueError(f"`node_actions` needs Discrete actions, got {self.spaces.action}")
@@ -198,7 +199,7 @@ class TorchArchitecture(Architecture):
         return [view.numpy() for view in self._views(self._accumulated.to("cpu", copy=True))]
 
     def _clipped_gradient(self, inputs: Any, targets: Any) -> tuple[torch.Tensor, Losses]:
-        """Nothing is read from the device."""
+        """Return the flat gradient of the batch's loss, and the losses. Nothing is read from the device."""
         outputs = self._forward(inputs, training=True)
         result = self.loss(outputs, targets._make(map(self._as_tensor, targets)))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -206,10 +207,11 @@ class TorchArchitecture(Architecture):
         total, parts = result
         gradients = torch.autograd.grad(total, self._trained, materialize_grads=True)
         flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-        norm, limit = torch.linalg.vector_norm(flat), self.network_parameters.max_grad_norm
+        norm = torch.linalg.vector_norm(flat)
+        limit = self.network_parameters.max_grad_norm
         if limit is not None:
-            flat.div_((norm / limit).clamp_(min=1))
-        found = Losses(total.detach(), {}, norm, {})
+            flat.div_((norm / limit).clamp_(min=1))  # With no `if` on the norm, which would read the device.
+        found = Losses(total=total.detach(), losses={}, gradient_norm=norm, extras={})
         for name, part in parts.items():
             number = part.detach() if isinstance(part, torch.Tensor) else part
             if getattr(number, "ndim", 0):
@@ -239,7 +241,8 @@ class TorchArchitecture(Architecture):
         take_step(self.optimizer)
 
     def _update_rate(self) -> None:
-        group, rate = self.optimizer.param_groups[0], self.variables["learning_rate"]
+        group = self.optimizer.param_groups[0]
+        rate = self.variables["learning_rate"]
         if not isinstance(group["lr"], torch.Tensor):
             group["lr"] = rate
         elif rate != self._rate:
@@ -300,7 +303,12 @@ class TorchArchitecture(Architecture):
         def prepare() -> Any:
             for network in own:
                 network._update_rate()
-            return tuple(value for x in own for name, value in x.variables.items() if name != "learning_rate")
+            return tuple(
+                value
+                for network in own
+                for name, value in network.variables.items()
+                if name != "learning_rate"
+            )
 
         for network in own:
             state = [

@@ -24,7 +24,7 @@ def _cloned(tree: Any) -> Any:
 
 
 class _Graph:
-    """It reads its own copy of the arguments, and writes its own result."""
+    """One recorded step. It keeps its own copy of the arguments, and writes into its own result."""
 
     def __init__(self, step: Step, arguments: tuple[Any, ...]) -> None:
         self._arguments = _cloned(arguments)
@@ -61,7 +61,9 @@ class CapturedStep:
     """
 
     def __init__(self, step: Step, state: Sequence[torch.Tensor], prepare: Callable[[], Any]) -> None:
-        self._step, self._state, self._prepare = step, state, prepare
+        self._step = step
+        self._state = state
+        self._prepare = prepare
         self._graphs: dict[Any, _Graph] = {}
         self._has_failed = False
 
@@ -78,12 +80,13 @@ class CapturedStep:
         before = self._save()
         result = self._step(*arguments)
         after = self._save()
+        state_after, _ = after
         try:
             with torch.cuda.device(self._state[0].device):
                 graph = _Graph(self._step, arguments)
                 self._load(before)
                 replayed = graph.replay(_leaves(arguments))
-            self._compare([*_leaves(replayed), *self._state], [*_leaves(result), *after[0]])
+            self._compare([*_leaves(replayed), *self._state], [*_leaves(result), *state_after])
             self._graphs[key] = graph
             return replayed  # As every later step, so that it does not matter where a run was resumed.
         except Exception as error:
@@ -107,7 +110,8 @@ class CapturedStep:
         return [tensor.clone() for tensor in self._state], generator
 
     def _load(self, saved: tuple[list[torch.Tensor], torch.Tensor | None]) -> None:
-        for tensor, value in zip(self._state, saved[0]):
+        values, generator = saved
+        for tensor, value in zip(self._state, values):
             tensor.copy_(value)
-        if saved[1] is not None:
-            torch.cuda.set_rng_state(saved[1], self._state[0].device)
+        if generator is not None:
+            torch.cuda.set_rng_state(generator, self._state[0].device)

@@ -50,17 +50,16 @@ class Embedded(nn.Module):
 
 
 class Convolved(nn.Module):
-    """Pictures."""
+    """A convolutional network for a picture."""
 
     def __init__(self, space: spaces.Box, picture: Picture) -> None:
         super().__init__()
         shape = space.shape
         sides = picture.sides
-        self._order = [
-            0,
-            *(axis + 1 for axis in range(len(shape)) if axis not in sides),
-            *(a + 1 for a in sides),
-        ]
+        # Axis 0 is the batch's, so each axis of the space is one further on.
+        channel_axes = [axis + 1 for axis in range(len(shape)) if axis not in sides]
+        side_axes = [axis + 1 for axis in sides]
+        self._order = [0, *channel_axes, *side_axes]
         height, width = (shape[axis] for axis in sides)
         channels = math.prod(shape) // (height * width)
         self._shape = channels, height, width
@@ -74,10 +73,12 @@ class Convolved(nn.Module):
             layers = [nn.Conv2d(channels, 16, 3, bias=False), nn.GroupNorm(1, 16), nn.ReLU()]
             layers += [nn.Conv2d(16, 32, 3), nn.ReLU()]
             self.size = WIDTH
-        found = nn.Sequential(*layers)(torch.zeros(1, *self._shape)).shape
-        if max(found[2:]) > 8:
-            layers.append(nn.AdaptiveAvgPool2d((min(found[2], 8), min(found[3], 8))))
-        features = found[1] * min(found[2], 8) * min(found[3], 8)
+        _, out_channels, out_height, out_width = nn.Sequential(*layers)(torch.zeros(1, *self._shape)).shape
+        pooled_height = min(out_height, 8)
+        pooled_width = min(out_width, 8)
+        if max(out_height, out_width) > 8:
+            layers.append(nn.AdaptiveAvgPool2d((pooled_height, pooled_width)))
+        features = out_channels * pooled_height * pooled_width
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, self.size), nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
@@ -98,14 +99,16 @@ class Pooled(nn.Module):
         self.size = 2 * WIDTH + 1
 
     def forward(self, sequences: Sequence[Any]) -> Tensor:
-        layout, device = self.items.layout, self.layer.weight.device
+        layout = self.items.layout
+        device = self.layer.weight.device
         if self._stacked:
             lengths = np.array([len(layout.split(sequence)[0]) for sequence in sequences])
             batch = join(layout, sequences)
         else:
             lengths = np.array([len(sequence) for sequence in sequences])
             batch = stack(layout, list(chain.from_iterable(sequences)), packed=True)
-        items = self.layer(self.items(to_tensors(layout, batch, device))[0]).relu()
+        item_features, _ = self.items(to_tensors(layout, batch, device))
+        items = self.layer(item_features).relu()
         pooled = pool(items, as_tensor(np.arange(len(lengths)).repeat(lengths), device), len(lengths))
         return torch.cat([pooled, as_tensor(np.log1p(lengths, dtype=np.float32), device)[:, None]], 1)
 
@@ -151,7 +154,8 @@ class Joined(nn.Module):
 
     def forward(self, batch: Any) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
         parts = self.layout.split(batch)
-        features, graphs = [], []
+        features = []
+        graphs = []
         for position, encode in zip(self._positions, self.leaves._modules.values()):
             encoded = encode(parts[position])
             if isinstance(encoded, tuple):

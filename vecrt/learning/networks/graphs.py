@@ -16,7 +16,8 @@ class MessagePassing(nn.Module):
 
     def __init__(self, nodes: Any, edges: Any, layers: int, width: int) -> None:
         super().__init__()
-        self.nodes, self.edges = nodes, edges
+        self.nodes = nodes
+        self.edges = edges
         self.entry = nn.Sequential(nn.Linear(nodes.size, width), nn.ReLU(), nn.Linear(width, width))
         self.rounds = nn.ModuleList()
         for _ in range(layers):
@@ -26,12 +27,12 @@ class MessagePassing(nn.Module):
         self.size = 2 * width
 
     def forward(self, graphs: Any) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        nodes = self.entry(self.nodes(graphs.x)[0])
-        links = (
-            [graphs.edge_index]
-            if self.edges is None
-            else [graphs.edge_index, self.edges(graphs.edge_attr)[0]]
-        )
+        node_features, _ = self.nodes(graphs.x)
+        nodes = self.entry(node_features)
+        links = [graphs.edge_index]
+        if self.edges is not None:
+            edge_features, _ = self.edges(graphs.edge_attr)
+            links.append(edge_features)
         for exchange, norm in zip(self.rounds, self.norms):
             nodes = norm(nodes + exchange(nodes, *links))
         return pool(nodes, graphs.batch, len(graphs.ptr) - 1), (nodes, graphs.ptr)

@@ -16,7 +16,7 @@ class Recurrent(nn.Module):
         super().__init__()
         self._is_lstm = kind == "lstm"
         self.layer: Any = (nn.LSTM if self._is_lstm else nn.GRU)(inputs, size)
-        self.width = size * (1 + self._is_lstm)
+        self.width = 2 * size if self._is_lstm else size
 
     def step(self, features: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
         """Each row takes one step. Returns the outputs and the new states."""
@@ -30,11 +30,13 @@ class Recurrent(nn.Module):
 
     def forward(self, features: Tensor, states: Tensor, lengths: np.ndarray) -> Tensor:
         """The rows are sequences of these `lengths`, one after another. Only this layer sees padding."""
-        count, longest = len(lengths), int(lengths.max())
+        count = len(lengths)
+        longest = int(lengths.max())
         times = np.arange(len(features)) - (lengths.cumsum() - lengths).repeat(lengths)
         places = as_tensor(times * count + np.arange(count).repeat(lengths), features.device)
         padded = features.new_zeros(longest * count, features.shape[1]).index_copy(0, places, features)
         first = (
             tuple(each.contiguous() for each in states[None].chunk(2, 2)) if self._is_lstm else states[None]
         )
-        return self.layer(padded.view(longest, count, -1), first)[0].flatten(0, 1).index_select(0, places)
+        outputs, _ = self.layer(padded.view(longest, count, -1), first)
+        return outputs.flatten(0, 1).index_select(0, places)

@@ -39,7 +39,9 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = encoder
-        self._head, self._logits, self._reals = head, actions.logits, actions.reals
+        self._head = head
+        self._logits = actions.logits
+        self._reals = actions.reals
         self._per_node = settings.node_actions
         with torch.no_grad():
             features, graph = self.eval()._encode(example)
@@ -47,7 +49,8 @@ class Model(nn.Module):
             raise ValueError("`node_actions` needs an observation with exactly one Graph that is not ignored")
         size = features.shape[1]
         self.memory = Recurrent(settings.memory, size, settings.memory_size) if settings.memory else None
-        size += settings.memory_size if settings.memory else 0
+        if settings.memory:
+            size += settings.memory_size
         self.feature_size = size
         if head == "critic":
             self.critics = nn.ModuleList(Perceptron(size + self._reals, 1, 1.0, settings) for _ in range(2))

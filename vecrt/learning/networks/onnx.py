@@ -30,11 +30,21 @@ class _Policy(nn.Module):
         self.model = copy.deepcopy(network.model)
         for parameter in self.model.parameters():
             parameter.data = parameter.data.clone()  # They were views of one tensor.
-        self._layout, self.actions = Layout(network.spaces.observation), Actions(network.spaces.action)
+        self._layout = Layout(network.spaces.observation)
+        self.actions = Actions(network.spaces.action)
         self._is_squashed = agent.parameters.algorithm.heads["main"] == "actor"
-        self._scales = {at: (torch.tensor(mean), torch.tensor(x)) for at, mean, x in agent.normalizer.scales}
-        self._wrapper = wrapper and (torch.tensor(wrapper.mean), torch.tensor(wrapper.factor))
-        self._used = {at: x for at, x in enumerate(self._layout.leaves) if agent.normalizer.is_used(x)}
+        self._scales = {
+            position: (torch.tensor(mean), torch.tensor(factor))
+            for position, mean, factor in agent.normalizer.scales
+        }
+        self._wrapper = (
+            None if wrapper is None else (torch.tensor(wrapper.mean), torch.tensor(wrapper.factor))
+        )
+        self._used = {
+            position: leaf
+            for position, leaf in enumerate(self._layout.leaves)
+            if agent.normalizer.is_used(leaf)
+        }
         examples = {}
         for leaf in self._used.values():
             if not isinstance(leaf, ArrayLeaf):
@@ -61,15 +71,18 @@ class _Policy(nn.Module):
         """As the run's `NormalizeObservation` would return them."""
         if not self._wrapper:
             return observations
-        return ((observations.double() - self._wrapper[0]) * self._wrapper[1]).float()
+        mean, factor = self._wrapper
+        return ((observations.double() - mean) * factor).float()
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        named, parts = dict(zip(self.examples, inputs)), dict(zip(self._used, inputs))
+        named = dict(zip(self.examples, inputs))
+        parts = dict(zip(self._used, inputs))
         if self._wrapper:
             parts[0] = self.wrapped(parts[0])
         for position, (mean, scale) in self._scales.items():
             parts[position] = ((parts[position].to(mean.dtype) - mean) * scale).float().clamp(-CLIP, CLIP)
-        outputs, sizes = self.model(self.observations(parts.values()), named.get("state")), self.actions.sizes
+        outputs = self.model(self.observations(parts.values()), named.get("state"))
+        sizes = self.actions.sizes
         choices = None
         if sizes:
             scores = outputs["logits" if "logits" in outputs else "q_values"]
@@ -86,7 +99,7 @@ class _Policy(nn.Module):
             values = choices[:, part.columns] + torch.from_numpy(part.offset)
         else:
             start, stop = (at - len(self.actions.sizes) for at in (part.columns.start, part.columns.stop))
-            offset, scale, low, high = (torch.tensor(x) for x in (part.offset, part.scale, *part.bounds()))
+            offset, scale, low, high = map(torch.tensor, (part.offset, part.scale, *part.bounds()))
             values = torch.minimum(torch.maximum(offset + scale * reals[:, start:stop], low), high)
             values = values if part.space.dtype.kind == "f" else values.round()
         return values.reshape(-1, *part.space.shape).to(getattr(torch, part.space.dtype.name))
@@ -112,7 +125,8 @@ def to_onnx(agent: Agent, wrapper: Scale | None, metadata: dict[str, str]) -> by
             f"only a TorchArchitecture can be exported, and this is a {type(agent.network).__name__}"
         )
     policy = _Policy(agent, agent.network, wrapper).eval()
-    examples, rows = list(policy.examples.values()), torch.export.Dim("rows")
+    examples = list(policy.examples.values())
+    rows = torch.export.Dim("rows")
     _check_faithful(policy, agent)
     log = logging.getLogger("torch.onnx")
     level = log.level

@@ -15,7 +15,8 @@ _WIDTH = 256
 
 def stand_in(space: Space[Any], rows: int) -> Callable[[Any], Any]:
     """A 256 x 256 perceptron on the first numbers of each observation, with torch's threads as they are."""
-    layout, inputs = Layout(space), np.zeros((rows, _WIDTH), np.float32)
+    layout = Layout(space)
+    inputs = np.zeros((rows, _WIDTH), np.float32)
     position = layout.leaves.index(layout.fixed[0]) if layout.fixed else None
     width = min(_WIDTH, int(np.prod(layout.fixed[0].shape))) if layout.fixed else 1
     network = nn.Sequential(

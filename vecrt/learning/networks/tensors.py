@@ -26,16 +26,16 @@ def to_tensors(layout: Layout, batch: Any, device: torch.device) -> Any:
         if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
             parts[position] = as_tensor(part, device)
         elif isinstance(leaf.space, spaces.Graph):
-            graphs = (
-                part if isinstance(part, GraphBatch) else GraphPacker(leaf.space, leaf.name)(part)
-            ).to_pyg()
+            packed = part if isinstance(part, GraphBatch) else GraphPacker(leaf.space, leaf.name)(part)
+            graphs = packed.to_pyg()
             parts[position] = graphs if device.type == "cpu" else graphs.to(device)
     return layout.build(parts)
 
 
 def pool(items: torch.Tensor, owners: torch.Tensor, rows: int) -> torch.Tensor:
     """The mean and the maximum of each row's items, side by side; zero for a row that has none."""
-    index, empty = owners[:, None].expand_as(items), items.new_zeros(rows, items.shape[1])
+    index = owners[:, None].expand_as(items)
+    empty = items.new_zeros(rows, items.shape[1])
     return torch.cat(
         [empty.scatter_reduce(0, index, items, how, include_self=False) for how in ("mean", "amax")], 1
     )
@@ -65,9 +65,10 @@ class TensorStorage(Storage):
         return [next(fetched) if isinstance(number, torch.Tensor) else float(number) for number in numbers]
 
     def free_bytes(self) -> int:
-        return (
-            torch.cuda.mem_get_info(self._device)[0] if self._device.type == "cuda" else super().free_bytes()
-        )
+        if self._device.type != "cuda":
+            return super().free_bytes()
+        free, _total = torch.cuda.mem_get_info(self._device)
+        return free
 
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
