@@ -18,7 +18,8 @@ from vecrt.learning.runs.evaluation import Evaluator
 from vecrt.learning.runs.folder import RunFolder
 from vecrt.learning.runs.metrics import Metrics, steps_done
 from vecrt.learning.runs.parts import Envs, Parts
-from vecrt.learning.runs.run import Callback, Loop
+from vecrt.learning.runs.run import Callback, Loop, Start
+from vecrt.learning.runs.settings import Settings
 from vecrt.learning.runs.trainers import Job, LocalTrainer, Trainer, on_one_machine
 from vecrt.learning.runs.versions import with_versions
 from vecrt.supervisor.checks import check_count
@@ -95,28 +96,85 @@ def train(
     arguments = dict(locals())
     for name in ("config", "callbacks", "progress", "_trainer"):
         del arguments[name]
-    given = configured(config, arguments)
+    request = _read_request(configured(config, arguments), callbacks, _trainer)
+    folder = request.folder
+
+    with contextlib.ExitStack() as stack:
+        is_resumed = stack.enter_context(folder.claimed(request.resume))
+        settings, start = _starting_point(request, is_resumed)
+        if settings.eval_in_place and _trainer is not on_one_machine:
+            raise ValueError("`eval_in_place` is for one machine: on Ray the run's envs are on the actors")
+        job = _make_job(request, settings, start, is_resumed)
+
+        stack.enter_context(seeding.seeded(settings.seed, job.first_step))
+        trainer = stack.enter_context(contextlib.closing(_trainer(job)))
+        settings = settings.with_parameters(trainer.agent.parameters)  # Some defaults depend on the env.
+        metrics = stack.enter_context(contextlib.closing(Metrics(folder, settings, start.state)))
+        _log_pictures(trainer.agent, progress)
+        loop = Loop(trainer, folder, settings, metrics, start)
+        if request.is_exact and not start.exact and isinstance(trainer, LocalTrainer):
+            trainer.get_transient()  # An env that has no snapshots fails now, and not at the first save.
+        if settings.eval_every:
+            evaluator = Evaluator(loop, request.parts.eval_tasks(settings), request.vector_kwargs)
+            callbacks = [evaluator, *callbacks]
+
+        if is_resumed:
+            starting.retire_best(folder, settings, job.first_step)
+        else:
+            folder.write_checkpoint(loop.policy_state())  # Before the settings, so that every run has one.
+        folder.write_settings(settings)
+
+        if request.stop_after:
+            loop.last_step = metrics.steps + request.stop_after
+        loop.run(callbacks, progress)
+        _warn_of_unseen_keys(settings.log_info, metrics)
+    return trainer.agent
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Request:
+    """The arguments of `train`. `fields` are for the run's `Settings`; the rest hold for this call only."""
+
+    folder: RunFolder
+    fields: dict[str, Any]
+    parts: Parts
+    resume: bool
+    is_exact: bool
+    saves_replay: bool
+    stop_after: int | None
+    max_lag: int | None
+    vector_kwargs: dict[str, Any]
+
+
+def _read_request(
+    given: dict[str, Any], callbacks: Sequence[Callback], make_trainer: Callable[[Job], Trainer]
+) -> _Request:
+    """Check the arguments before anything is written, and take out of `given` what is not a setting."""
     for name in ("env", "out"):
         if name not in given:
             raise TypeError(f"`train` needs `{name}`, as an argument or in the config")
-    folder, is_exact = RunFolder(given.pop("out")), bool(given.pop("exact_resume", False))
-    resume, stop_after = given.pop("resume", False) or is_exact, given.pop("stop_after", None)
-    vector_kwargs, max_lag = dict(given.pop("vector_kwargs", {})), given.pop("max_lag", None)
+    folder = RunFolder(given.pop("out"))
+    is_exact = bool(given.pop("exact_resume", False))
+    resume = given.pop("resume", False) or is_exact
+    stop_after = given.pop("stop_after", None)
+    vector_kwargs = dict(given.pop("vector_kwargs", {}))
+    max_lag = given.pop("max_lag", None)
     saves_replay = given.pop("save_replay", True)
     parts = Parts(**{field.name: given.pop(field.name, None) for field in dataclasses.fields(Parts)})
+
     check_count("stop_after", stop_after, 1)
     check_count("max_lag", max_lag, 0)
     if vector_kwargs.get("device") is not None:
         raise ValueError("the learners move batches themselves: set the hyperparameter `device` instead")
     if "labels" in vector_kwargs:
         raise ValueError("`train` gives the labels itself: pass it a list of envs")
-    if "pad" in vector_kwargs:  # It must be stored, since it changes the agent's spaces.
+    if "pad" in vector_kwargs:  # Padding changes the agent's spaces, so the run must store it.
         given["pad"] = vector_kwargs.pop("pad")
     if "opponent" in given:
         given["opponent"] = os.fspath(given["opponent"])
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise TypeError(f"`callbacks` must be a list of functions of a `Run`, got {callbacks!r:.80}")
-    if is_exact and _trainer is not on_one_machine:
+    if is_exact and make_trainer is not on_one_machine:
         raise ValueError("`exact_resume` is for one machine: on Ray the order of rollouts is not repeatable")
     if is_exact and max_lag:
         raise ValueError(
@@ -124,57 +182,58 @@ def train(
         )
     if isinstance(given.get("log_info"), str):
         given["log_info"] = [given["log_info"]]
-    given |= parts.described()
+    return _Request(
+        folder=folder,
+        fields=given | parts.described(),
+        parts=parts,
+        resume=resume,
+        is_exact=is_exact,
+        saves_replay=saves_replay,
+        stop_after=stop_after,
+        max_lag=max_lag,
+        vector_kwargs=vector_kwargs,
+    )
 
-    with contextlib.ExitStack() as stack:
-        is_old = stack.enter_context(folder.claimed(resume))
-        settings, start = (
-            starting.resumed_run(folder, given, parts, is_exact) if is_old else starting.new_run(given, parts)
+
+def _starting_point(request: _Request, is_resumed: bool) -> tuple[Settings, Start]:
+    if is_resumed:
+        settings, start = starting.resumed_run(
+            request.folder, request.fields, request.parts, request.is_exact
         )
-        start = dataclasses.replace(start, is_exact=is_exact, saves_replay=saves_replay)
-        first_step = steps_done(start.state)
-        settings = with_versions(settings, first_step)
-        if settings.eval_in_place and _trainer is not on_one_machine:
-            raise ValueError("`eval_in_place` is for one machine: on Ray the run's envs are on the actors")
-        algorithm, tasks = parts.algorithm(settings), parts.tasks(settings)
-        if start.is_watched:
-            tasks = watching.watched(tasks, watching.from_state(start.state))
-        job = Job(
-            tasks=tasks,
-            architecture=parts.network(settings),
-            algorithm=algorithm,
-            parameters=settings.parameters(algorithm),
-            num_envs=settings.num_envs,
-            vector_kwargs=vector_kwargs,
-            first_step=first_step,
-            log_info=settings.log_info,
-            max_lag=max_lag,
-            parameters_for_games=None
-            if is_old
-            else settings.parameters_for_games(given.get("hyperparameters", ())),
-        )
-        stack.enter_context(seeding.seeded(settings.seed, first_step))
-        trainer = stack.enter_context(contextlib.closing(_trainer(job)))
-        settings = settings.with_parameters(trainer.agent.parameters)  # Some defaults depend on the env.
-        metrics = stack.enter_context(contextlib.closing(Metrics(folder, settings, start.state)))
-        _log_pictures(trainer.agent, progress)
-        loop = Loop(trainer, folder, settings, metrics, start)
-        if is_exact and not start.exact and isinstance(trainer, LocalTrainer):
-            trainer.get_transient()  # An env that has no snapshots fails now, and not at the first save.
-        if settings.eval_every:
-            callbacks = [Evaluator(loop, parts.eval_tasks(settings), vector_kwargs), *callbacks]
-        if is_old:
-            starting.retire_best(folder, settings, first_step)
-        else:
-            folder.write_checkpoint(loop.policy_state())  # First, so that every run has one.
-        folder.write_settings(settings)
-        if stop_after:
-            loop.last_step = metrics.steps + stop_after
-        loop.run(callbacks, progress)
-        for key in settings.log_info:
-            if f"info/{key}" not in metrics.latest():
-                logger.warning("`log_info` names %r, but no finished episode had that in its infos", key)
-    return trainer.agent
+    else:
+        settings, start = starting.new_run(request.fields, request.parts)
+    start = dataclasses.replace(start, is_exact=request.is_exact, saves_replay=request.saves_replay)
+    return with_versions(settings, steps_done(start.state)), start
+
+
+def _make_job(request: _Request, settings: Settings, start: Start, is_resumed: bool) -> Job:
+    algorithm = request.parts.algorithm(settings)
+    tasks = request.parts.tasks(settings)
+    if start.is_watched:
+        tasks = watching.watched(tasks, watching.from_state(start.state))
+    architecture = request.parts.network(settings)
+    parameters = settings.parameters(algorithm)
+    parameters_for_games = None
+    if not is_resumed:  # A resumed run has stored the defaults that it began with.
+        parameters_for_games = settings.parameters_for_games(request.fields.get("hyperparameters", ()))
+    return Job(
+        tasks=tasks,
+        architecture=architecture,
+        algorithm=algorithm,
+        parameters=parameters,
+        num_envs=settings.num_envs,
+        vector_kwargs=request.vector_kwargs,
+        first_step=steps_done(start.state),
+        log_info=settings.log_info,
+        max_lag=request.max_lag,
+        parameters_for_games=parameters_for_games,
+    )
+
+
+def _warn_of_unseen_keys(keys: Sequence[str], metrics: Metrics) -> None:
+    for key in keys:
+        if f"info/{key}" not in metrics.latest():
+            logger.warning("`log_info` names %r, but no finished episode had that in its infos", key)
 
 
 def _log_pictures(agent: Agent, is_shown: bool) -> None:
