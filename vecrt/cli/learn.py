@@ -135,7 +135,7 @@ def train(
         on_ray = _given(
             num_actors=num_actors,
             cpus_per_actor=cpus_per_actor,
-            mode=mode and mode.value,
+            mode=None if mode is None else mode.value,
             runtime_env=_runtime_env(runtime_env, working_dir),
         )
         if on_ray and ray is None:
@@ -232,7 +232,12 @@ def _train_in_runs(function: Callable[..., Any], arguments: dict[str, Any]) -> N
     own = RunFolder(f"{usual.path}-seed{seed}")
 
     def is_ours() -> bool | None:
-        return seed is None or (usual.read_settings().seed == seed if usual.has_run else None)
+        """Whether the usual folder is this seed's. None if it has no run yet."""
+        if seed is None:
+            return True
+        if not usual.has_run:
+            return None
+        return usual.read_settings().seed == seed
 
     if is_ours() or (is_ours() is None and not (resumes and own.has_run)):
         arguments["out"] = usual.path

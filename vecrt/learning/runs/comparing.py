@@ -32,17 +32,18 @@ class Group(NamedTuple):
 
     @property
     def deviation(self) -> np.ndarray:
-        """That of a sample, which one seed does not have."""
+        """The sample standard deviation over the seeds. It is NaN if there is only one seed."""
         return self.values.std(0, ddof=1) if len(self.seeds) > 1 else np.full(len(self.steps), np.nan)
 
 
 def compare(runs: Sequence[str | os.PathLike[str]], metric: str | None = None) -> tuple[str, list[Group]]:
     """Return the metric's name, and the groups. A folder that is no run stands for the runs in it."""
-    folders = [
-        RunFolder(path) for path in dict.fromkeys(x.resolve() for run in runs for x in _runs_in(Path(run)))
-    ]
+    found = [path.resolve() for run in runs for path in _runs_in(Path(run))]
+    folders = [RunFolder(path) for path in dict.fromkeys(found)]
     histories = [folder.read_checkpoint().get("metrics", {}) for folder in folders]
-    metric = metric or ("env_return" if all("env_return" in each for each in histories) else "mean_return")
+    if not metric:
+        metric = "env_return" if all("env_return" in history for history in histories) else "mean_return"
+    # For each description of a run, as JSON: the steps and the values of each seed.
     members: dict[str, dict[int, tuple[np.ndarray, np.ndarray]]] = {}
     for folder, history in zip(folders, histories):
         is_there = ~np.isnan(history.get(metric, np.zeros(0)))
@@ -51,13 +52,12 @@ def compare(runs: Sequence[str | os.PathLike[str]], metric: str | None = None) -
                 f"{folder.path} has no values of {metric!r}; its metrics are: {', '.join(history)}"
             )
         settings = folder.read_settings()
-        seed, described = settings.seed, _described(settings, folder.path)
-        if seed in members.get(json.dumps(described), {}):  # Then something differs that has no name.
+        described = _described(settings, folder.path)
+        if settings.seed in members.get(json.dumps(described), {}):
+            # Two runs with the same settings and seed must differ in something that is not stored.
             described["folder"] = str(folder.path)
-        members.setdefault(json.dumps(described), {})[seed] = (
-            history["steps"][is_there],
-            history[metric][is_there],
-        )
+        by_seed = members.setdefault(json.dumps(described), {})
+        by_seed[settings.seed] = (history["steps"][is_there], history[metric][is_there])
     labels = _labels([json.loads(key) for key in members])
     return metric, [_group(label, curves) for label, curves in zip(labels, members.values())]
 
@@ -72,23 +72,28 @@ def _runs_in(path: Path) -> list[Path]:
 def _described(settings: Settings, path: Path) -> dict[str, Any]:
     fields = dataclasses.asdict(settings)
     fields |= fields.pop("hyperparameters") | {"env": settings.env_title}
-    if None in (
+    stored_names = [
         *settings.env_names,
         fields["architecture"],
         fields["algo"],
         *fields["wrappers"],
         *fields["env_kwargs"].values(),
-    ):
+    ]
+    if None in stored_names:
         fields["folder"] = path.parent.name  # What has no name cannot be told apart otherwise.
     return {name: value for name, value in sorted(fields.items()) if name not in _NO_DIFFERENCE}
 
 
 def _labels(groups: list[dict[str, Any]]) -> list[str]:
-    """The env, the algorithm, and what else tells a group from the others that have those."""
+    """Name each group by its env, its algorithm, and the settings that differ among groups of that pair."""
     labels = []
     for own in groups:
         alike = [each for each in groups if (each["env"], each["algo"]) == (own["env"], own["algo"])]
-        differences = [f"{name}={x}" for name, x in own.items() if any(each.get(name) != x for each in alike)]
+        differences = [
+            f"{name}={value}"
+            for name, value in own.items()
+            if any(other.get(name) != value for other in alike)
+        ]
         labels.append(" ".join([own["env"], own["algo"] or "custom algorithm", *differences]))
     return labels
 
@@ -102,9 +107,9 @@ def _group(label: str, curves: dict[int, tuple[np.ndarray, np.ndarray]]) -> Grou
             f"the runs of {label} have no steps in common: one ends at {last:g}, one begins at {first:g}"
         )
     steps = np.linspace(min(first, last), last, _POINTS)
-    return Group(
-        label, sorted(curves), steps, np.array([np.interp(steps, *curves[seed]) for seed in sorted(curves)])
-    )
+    seeds = sorted(curves)
+    values = np.array([np.interp(steps, *curves[seed]) for seed in seeds])
+    return Group(label=label, seeds=seeds, steps=steps, values=values)
 
 
 def table(metric: str, groups: Sequence[Group]) -> str:
@@ -126,7 +131,8 @@ def plot(metric: str, groups: Sequence[Group], path: Path) -> None:
     lines = []
     for group in groups:
         lines += axes.plot(group.steps, group.mean, marker="o", markevery=[-1])
-        low, high = group.mean - group.deviation, group.mean + group.deviation
+        low = group.mean - group.deviation
+        high = group.mean + group.deviation
         axes.fill_between(group.steps, low, high, color=lines[-1].get_color(), alpha=0.2, linewidth=0)
     labels = [textwrap.fill(group.label, 70, max_lines=3) for group in groups]
     for text in axes.legend(lines, labels).get_texts():

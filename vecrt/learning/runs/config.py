@@ -14,7 +14,7 @@ from vecrt.learning.runs.settings import ALGORITHMS, hyperparameter_names
 from vecrt.supervisor.checks import hint_for
 
 _TABLES = ("env_kwargs", "eval_env_kwargs", "hyperparameters", "vector_kwargs")
-_VECTOR_KEYS = ("num_workers", "max_restarts", "step_timeout")  # They may stand outside their table.
+_VECTOR_KEYS = ("num_workers", "max_restarts", "step_timeout")  # Also allowed outside [vector_kwargs].
 
 
 def _whole(value: Any) -> Any:
@@ -48,16 +48,13 @@ _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_DEEPEST_KEY}}}", re.
 
 
 def configured(config: str | os.PathLike[str] | None, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those `arguments` that are not None, over the file's. Tables are merged key by key."""
+    """Return the file's settings, overridden by the `arguments` that are not None. Tables merge by key."""
     given = {name: value for name, value in arguments.items() if value is not None}
     found = {} if config is None else _read(Path(config))
     if not given.get("trust"):
         _check_harmless(found, given, str(config))
-    return (
-        found
-        | given
-        | {name: found[name] | given[name] for name in _TABLES if name in found and name in given}
-    )
+    merged_tables = {name: found[name] | given[name] for name in _TABLES if name in found and name in given}
+    return found | given | merged_tables
 
 
 def _check_harmless(found: dict[str, Any], given: dict[str, Any], source: str) -> None:

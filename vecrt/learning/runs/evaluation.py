@@ -23,9 +23,9 @@ from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 from vecrt.vector.registry import Wrapper, factory_for
 
-# Not by the machine's cores, since the size of a batch can change a network's outputs in the last digit.
+# Fixed, and not taken from the machine's cores: a batch's size can change a network's last digits.
 _MOST_ENVS = 16
-# Away from the seeds of training and from those that `evaluate` starts with, so that it is a fair test.
+# Far from the seeds of training and from the default seeds of `evaluate`, so that `evaluate` is a fair test.
 _SEED_IN_TRAINING = 2**30 + 2**29
 
 
@@ -70,8 +70,9 @@ def evaluate(
 
     The last five arguments replace the run's own.
     """
-    for name, value, least in (("episodes", episodes, 1), ("seed", seed, 0), ("max_steps", max_steps, 1)):
-        check_count(name, value, least, optional=False)
+    check_count("episodes", episodes, 1, optional=False)
+    check_count("seed", seed, 0, optional=False)
+    check_count("max_steps", max_steps, 1, optional=False)
     check_count("num_envs", num_envs, 1)
     if video is not None and not any(map(callable, listed(env))):
         env_kwargs = {"render_mode": "rgb_array", **(env_kwargs or {})}
@@ -87,7 +88,7 @@ def evaluate(
     added = [each if callable(each) else names.load_wrapper(each) for each in listed(wrapper)]
     tasks = stored.tasks().changed(lambda factory: factory_for(factory, added, {}))
     count = min(episodes * len(tasks), num_envs or min(stored.settings.num_envs, _MOST_ENVS))
-    stored.classes()  # They import torch, whose generator is then seeded too.
+    stored.classes()  # This imports torch, so that `seeded` seeds torch's generator too.
     with seeding.seeded(seed), tasks.build(max(count, len(tasks)), num_workers=num_workers) as envs:
         agent = stored.agent(spaces_of(envs))
         agent.reseed(seed)
@@ -111,7 +112,9 @@ class Evaluator:
     """
 
     def __init__(self, loop: Loop, tasks: Tasks, vector_kwargs: dict[str, Any]) -> None:
-        self._loop, self._tasks, self._vector_kwargs = loop, tasks, vector_kwargs
+        self._loop = loop
+        self._tasks = tasks
+        self._vector_kwargs = vector_kwargs
         self._steps = loop.metrics.steps
         self._check_envs()
 
@@ -135,7 +138,8 @@ class Evaluator:
         try:
             with self._envs(1) as envs:
                 self._get_ready(envs)
-                found, wanted = envs.single_observation_space.shape, self._loop.agent.spaces.observation.shape
+                found = envs.single_observation_space.shape
+                wanted = self._loop.agent.spaces.observation.shape
         except Exception as error:
             error.add_note("This is an env for `eval_every`. If no other can exist, pass `eval_in_place`.")
             raise
@@ -163,10 +167,14 @@ class Evaluator:
             yield envs
 
     def __call__(self, run: Run) -> None:
-        loop, settings = self._loop, self._loop.settings
-        before, self._steps = self._steps, run.steps
+        loop = self._loop
+        settings = self._loop.settings
+        before = self._steps
+        self._steps = run.steps
         assert settings.eval_every
-        if run.steps // settings.eval_every == before // settings.eval_every and run.steps < settings.steps:
+        is_due = run.steps // settings.eval_every != before // settings.eval_every
+        is_last = run.steps >= settings.steps
+        if not is_due and not is_last:
             return
         seeds = range(_SEED_IN_TRAINING, _SEED_IN_TRAINING + settings.eval_episodes)
         trial = Trial(agent=run.agent, opponent=self._opponent, tasks=self._tasks, seeds=seeds)
@@ -178,7 +186,8 @@ class Evaluator:
         for name, value in result.items():
             if isinstance(value, float):
                 run.log(f"eval/{name}", value)
-        state, score = loop.policy_state(), rank_of(result)
+        state = loop.policy_state()
+        score = rank_of(result)
         if score > self._best and is_finite(state):
             best = {"score": np.asarray(score), "steps": np.asarray(run.steps)}
             with saving_if_possible(loop.folder):

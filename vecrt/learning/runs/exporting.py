@@ -48,7 +48,11 @@ def export(
     """Write `agent.act` as ONNX: from the env's observations to its actions, for any batch size.
 
     A `NormalizeObservation` that is the last wrapper to change observations becomes part of the file.
-    The keywords are those of `evaluate`.
+    The keywords mean what they do for `evaluate`.
+
+    Args:
+        run: The run folder.
+        file: The .onnx file to write, in a folder that exists.
     """
     with needed("onnx", "export"):
         import onnxscript  # noqa: F401
@@ -87,5 +91,6 @@ def _last_normalization(env: Any) -> Scale | None:
     last = [layer for layer in watching.layers_of(env) if not isinstance(layer, _LEAVE_OBSERVATIONS)][-1]
     if type(last) is not gymnasium.wrappers.NormalizeObservation:
         return None
-    mean, variance = np.float64(last.obs_rms.mean), np.float64(last.obs_rms.var)
+    mean = np.float64(last.obs_rms.mean)
+    variance = np.float64(last.obs_rms.var)
     return Scale(0, np.asarray(mean), 1 / np.sqrt(variance + last.epsilon))

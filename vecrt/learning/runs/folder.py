@@ -21,8 +21,12 @@ from vecrt.learning.runs import migrations
 from vecrt.learning.runs.settings import ALGORITHMS, Settings, validated
 
 FORMAT_VERSION = 3
-CHECKPOINT, BEST = "checkpoint.safetensors", "best.safetensors"
-_SETTINGS, _EXACT, _LOCK, _DIGEST = "run.json", "exact-resume.zip", ".lock", "sha256"
+CHECKPOINT = "checkpoint.safetensors"
+BEST = "best.safetensors"
+_SETTINGS = "run.json"
+_EXACT = "exact-resume.zip"
+_LOCK = ".lock"
+_DIGEST = "sha256"
 # A checkpoint has these sections beside the agent's.
 RUN_SECTIONS = ("metrics", "windows", "schedule", "exact", "best")
 _REPLAY = "replay.npz"
@@ -30,7 +34,7 @@ _LARGEST_SETTINGS = 1 << 20
 
 
 class FolderTaken(FileExistsError):
-    pass
+    """The folder already holds a run, or another process is training in it."""
 
 
 def is_finite(state: State) -> bool:
@@ -66,9 +70,9 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, resume: bool) -> Iterator[bool]:
-        """Keep other trainers out, and yield whether there is a run.
+        """Keep other trainers out, and yield whether the folder already holds a run.
 
-        A new one needs an empty folder or none.
+        A new run needs a folder that is empty or does not exist yet.
         """
         if self.path.is_file():
             raise FileExistsError(f"{self.path} is a file: choose a folder for the run")
@@ -92,7 +96,7 @@ class RunFolder:
                     self.path.rmdir()
 
     def _contents(self) -> list[str]:
-        """Without hidden files: the lock, and what a kill in mid-save leaves."""
+        """The names of the files, except the hidden ones: the lock, and what a kill in mid-save leaves."""
         return [path.name for path in self.path.glob("[!.]*")]
 
     def _check(self, resume: bool) -> None:
@@ -177,11 +181,9 @@ class RunFolder:
                 if unknown := sorted(fields.keys() - known):
                     raise ValueError(f"it has the unknown key {unknown[0]!r}")
                 settings = validated(Settings, migrations.settings_fields(fields, version))
-                return (
-                    settings.spelled_out(ALGORITHMS[settings.algo])
-                    if settings.algo in ALGORITHMS
-                    else settings
-                )
+                if settings.algo in ALGORITHMS:
+                    return settings.spelled_out(ALGORITHMS[settings.algo])
+                return settings
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is damaged: {error}") from None
         raise ValueError(

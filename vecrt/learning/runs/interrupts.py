@@ -12,13 +12,16 @@ from vecrt.system import native
 
 @contextlib.contextmanager
 def deferred_signals(is_wanted: bool) -> Iterator[list[int]]:
-    """Yields a list that gets the first signal to stop.
+    """Yield a list of the stop signals that arrive, and raise them again when the block ends.
 
-    It takes effect at the end, and a second Ctrl-C at once.
+    A second Ctrl-C takes effect at once.
     """
-    defers = is_wanted and threading.current_thread() is threading.main_thread()
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, *native.STOP_SIGNALS) if defers}
-    before = {number: handler for number, handler in before.items() if handler not in (signal.SIG_IGN, None)}
+    before: dict[int, Any] = {}  # The handlers to put back.
+    if is_wanted and threading.current_thread() is threading.main_thread():
+        for stop_signal in (signal.SIGINT, *native.STOP_SIGNALS):
+            handler = signal.getsignal(stop_signal)
+            if handler not in (signal.SIG_IGN, None):
+                before[stop_signal] = handler
     caught: list[int] = []
 
     def catch(number: int, _: Any) -> None:

@@ -16,7 +16,7 @@ from vecrt.worker.factories import Factory
 
 
 class Stored:
-    """A run's settings and checkpoint, read once, since its trainer may replace them at any time."""
+    """A run's settings and checkpoint. They are read once, since a trainer may replace them at any time."""
 
     def __init__(self, run: str | os.PathLike[str], best: bool, parts: Parts) -> None:
         folder = RunFolder(run)
@@ -50,7 +50,16 @@ def load_agent(
     device: str = "auto",
     best: bool = False,
 ) -> Agent:
-    """Return a run's agent, for envs that have `spaces`. `agent.act(observations)` gives its actions."""
+    """Return a run's agent. `agent.act(observations)` gives its actions.
+
+    Args:
+        run: The run folder.
+        spaces: The spaces of one of the envs that the agent will act in.
+        architecture: Replaces the run's own. It is needed if the run could not store a name for it.
+        algo: Replaces the run's own, in the same way.
+        device: A torch device, or "auto".
+        best: Take the best checkpoint of `eval_every`, and not the last.
+    """
     return Stored(run, best, Parts(architecture=architecture, algo=algo)).agent(spaces, device)
 
 
@@ -63,7 +72,19 @@ def load_env(
     wrappers: Sequence[Wrapper | str] | None = None,
     trust: bool = False,
 ) -> Any:
-    """Return one env as `evaluate` builds it, with the moments that the run's wrappers learned."""
+    """Return one env as `evaluate` builds it, with the moments that the run's wrappers learned.
+
+    Args:
+        run: The run folder.
+        best: Take the moments of the best checkpoint, and not of the last.
+        env: Replaces the run's own env.
+        env_kwargs: They go over the run's own.
+        wrappers: They replace the run's own.
+        trust: Let the run name any function as its env.
+
+    Raises:
+        ValueError: If the run has several envs or `pad`, whose observations only a vector env gives.
+    """
     parts = Parts(env=env, eval_env_kwargs=env_kwargs, eval_wrappers=wrappers, trust=trust)
     tasks = Stored(run, best, parts).tasks()
     if tasks.has_labels:

@@ -20,7 +20,8 @@ class RandomMoves(Policy):
         self._rng = np.random.default_rng(seed)
 
     def act(self, observations: Any, context: Context) -> Decision:
-        rows, actions = len(context.rows), self._actions
+        rows = len(context.rows)
+        actions = self._actions
         outputs: Outputs = {
             "logits": np.zeros((rows, actions.logits), np.float32),
             "means": self._rng.uniform(-1, 1, (rows, actions.reals)),
@@ -30,7 +31,7 @@ class RandomMoves(Policy):
 
 
 class Match(Policy):
-    """`player` has one of that many `seats`. Both are asked about every row, and one answer is taken."""
+    """`player` has one of the `seats`, and `opponent` the rest. Both act on every row; the seat picks one."""
 
     def __init__(self, player: Policy, opponent: Policy, seat: int, seats: int, space: Space[Any]) -> None:
         self._sides = {"player": player, "opponent": opponent}
@@ -40,7 +41,8 @@ class Match(Policy):
 
     def initial_state(self) -> Any:
         states = {name: side.initial_state() for name, side in self._sides.items()}
-        return {name: state for name, state in states.items() if state is not None} or None
+        kept = {name: state for name, state in states.items() if state is not None}
+        return kept if kept else None
 
     def act(self, observations: Any, context: Context) -> Decision:
         states = dict(context.state or {})
@@ -65,7 +67,8 @@ def count_outcomes(episodes: Sequence[Episode], seats: Sequence[int]) -> dict[st
         rivals[seat] = False
         best_rival = episode.total_reward[rivals].max() if rivals.any() else 0.0
         margins.append(episode.total_reward[seat] - best_rival)
-    wins, draws = sum(margin > 0 for margin in margins), sum(margin == 0 for margin in margins)
+    wins = sum(margin > 0 for margin in margins)
+    draws = sum(margin == 0 for margin in margins)
     losses = len(margins) - wins - draws
     return {
         "wins": int(wins),

@@ -68,7 +68,8 @@ class Metrics:
             self._windows["mean_length"].extend(experience.episode_lengths.tolist())
             for name, values in reports.items():
                 self._windows[name].extend(values)
-                self._has_success = self._has_success or (name == SUCCESS and is_reported(values))
+                if name == SUCCESS and not self._has_success:
+                    self._has_success = is_reported(values)
         self._losses = {f"train/{name}": value for name, value in update.losses.items()}
 
     def log(self, name: str, value: float) -> None:
@@ -78,7 +79,8 @@ class Metrics:
 
     def latest(self) -> dict[str, float]:
         seconds = monotonic() - self._began
-        steps, gap = self.steps - self._last["steps"], seconds - self._last["seconds"]
+        steps = self.steps - self._last["steps"]
+        gap = seconds - self._last["seconds"]
         rate = steps / gap if steps and gap > 0 else self._last["steps_per_second"]
         means = {name: mean_of(name, each) for name, each in self._windows.items()}
         if not self._has_success:

@@ -63,7 +63,7 @@ _THEN = {
 
 
 class Unpickler(pickle.Unpickler):
-    """Today's files have none of these classes."""
+    """Loads stand-ins for the classes that formats 1 and 2 pickled. Newer files have none of them."""
 
     def find_class(self, module: str, name: str) -> Any:
         return _THEN.get(f"{module}.{name}") or super().find_class(module, name)
@@ -75,7 +75,9 @@ def collector_transient(values: tuple[Any, ...], agent: Agent, has_agents: bool)
         return values
     view, tally, starts, of_ppo = values
     size = len(starts)
-    found = starts * np.uint8(events.FRESH | events.VOID) | ~view.acting * np.uint8(events.IDLE)
+    start_events = np.where(starts, np.uint8(events.FRESH | events.VOID), np.uint8(0))
+    idle_events = np.where(view.acting, np.uint8(0), np.uint8(events.IDLE))
+    found = start_events | idle_events
     no_flags = np.zeros(size, np.bool_)
     last = Batch(slice(0, size), view.observations, np.zeros(size), no_flags, no_flags, found, {})
     counter = EpisodeCounter(size, has_agents)
@@ -84,7 +86,8 @@ def collector_transient(values: tuple[Any, ...], agent: Agent, has_agents: bool)
     carried.masks = view.masks
     if of_ppo is not None and of_ppo.memory is not None:
         carried.state = of_ppo.memory._states
-    return last, counter, carried, of_ppo and {"discounted": of_ppo.discounted}
+    agent_carried = None if of_ppo is None else {"discounted": of_ppo.discounted}
+    return last, counter, carried, agent_carried
 
 
 def agent_transient(values: dict[str, Any], agent: Agent) -> dict[str, Any]:
@@ -100,8 +103,9 @@ def agent_transient(values: dict[str, Any], agent: Agent) -> dict[str, Any]:
 
 
 def _as_one_step(layout: Layout, chunk: Chunk) -> Transitions:
-    """Its rewards are summed already, so no transition leads on to another."""
-    count, order = len(chunk.rows), np.concatenate([chunk.rows, chunk.next_rows])
+    """A chunk's rewards are summed already, so no transition leads on to another."""
+    count = len(chunk.rows)
+    order = np.concatenate([chunk.rows, chunk.next_rows])
     return Transitions(
         observations=take(layout, chunk.observations, order),
         masks=None if chunk.masks is None else chunk.masks[order],

@@ -75,9 +75,8 @@ def load_wrapper(text: str) -> Wrapper:
     """Read `module:Class` or `module:Class(key=literal)`. The module defaults to `gymnasium.wrappers`."""
     name, bracket, rest = text.partition("(")
     name = name.strip()
-    wrapper = load_class(
-        name if ":" in name or "." in name else f"gymnasium.wrappers:{name}", gymnasium.Wrapper
-    )
+    has_module = ":" in name or "." in name
+    wrapper = load_class(name if has_module else f"gymnasium.wrappers:{name}", gymnasium.Wrapper)
     try:
         call = ast.parse(f"f({rest if bracket else ')'}", mode="eval").body
         if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):

@@ -27,7 +27,7 @@ def listed(value: Any) -> list[Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """What a caller passed. Each that is not None replaces the run's own."""
+    """What a caller passed. Each field that is not None replaces the run's own."""
 
     env: Envs | None = None
     env_kwargs: dict[str, Any] | None = None
@@ -82,7 +82,11 @@ class Parts:
 
     def eval_tasks(self, settings: Settings) -> Tasks:
         """The settings for evaluation go over those for training."""
-        kwargs = {key: x for key, x in (self.env_kwargs or {}).items() if key not in settings.eval_env_kwargs}
+        kwargs = {
+            key: value
+            for key, value in (self.env_kwargs or {}).items()
+            if key not in settings.eval_env_kwargs
+        }
         wrappers = self.wrappers if settings.eval_wrappers is None else None
         parts = dataclasses.replace(
             self,
@@ -111,7 +115,9 @@ class Parts:
 
 
 def _env_name(env: Any) -> str | None:
-    return env if isinstance(env, str) else names.class_name(env, gymnasium.Env) or _game_name(env)
+    if isinstance(env, str):
+        return env
+    return names.class_name(env, gymnasium.Env) or _game_name(env)
 
 
 def _game_name(env: Any) -> str | None:
@@ -122,7 +128,7 @@ def _architecture_name(architecture: ArchitectureFactory | str) -> str | None:
     if isinstance(architecture, str):
         return architecture
     name = names.class_name(architecture, Architecture)
-    # By its public name, which outlasts a move of the class.
+    # vecrt's own class is stored by its public name, which stays the same if the class moves.
     return Settings.architecture if name and name.startswith("vecrt.") else name
 
 

@@ -33,8 +33,8 @@ class Run:
     """What a callback gets after each update.
 
     Attributes:
-        agent: The one that is being trained.
-        folder: The run's.
+        agent: The agent that is being trained.
+        folder: The path of the run folder.
     """
 
     def __init__(self, loop: "Loop") -> None:
@@ -44,6 +44,7 @@ class Run:
 
     @property
     def steps(self) -> int:
+        """The env steps taken so far, including those before a resume."""
         return self._loop.metrics.steps
 
     @property
@@ -64,7 +65,11 @@ class Run:
         self._loop.metrics.log(name, value)
 
     def save(self, folder: str | os.PathLike[str] | None = None) -> None:
-        """Save the run now, or a copy of it in a new `folder`."""
+        """Save the run now.
+
+        Args:
+            folder: A new folder that gets a copy of the run. By default the run is saved in its own folder.
+        """
         if folder is None:
             return self._loop.save()
         copy = RunFolder(folder)
@@ -86,7 +91,7 @@ class Start:
 
     Attributes:
         state: The checkpoint's, or that of `init_from`. It is empty for a new agent.
-        exact: What an exact resume has beside that: the trainer's transient state, and the global generators.
+        exact: What an exact resume adds to `state`: the trainer's transient state, and the global generators.
         is_watched: False if the envs' snapshots come from a run of format 2, and so have no `Watch`.
     """
 
@@ -99,17 +104,25 @@ class Start:
 
 
 class Loop:
-    """For an exact resume it saves only between updates, where its whole state is known."""
+    """Runs the updates and the saves.
+
+    For an exact resume it saves only between updates, where the run's whole state is known.
+    """
 
     def __init__(
         self, trainer: Trainer, folder: RunFolder, settings: Settings, metrics: Metrics, start: Start
     ) -> None:
-        self.agent, self.folder, self.settings, self.metrics = trainer.agent, folder, settings, metrics
+        self.agent = trainer.agent
+        self.folder = folder
+        self.settings = settings
+        self.metrics = metrics
         self.trainer = trainer
         self.learned = watching.from_state(start.state)
         self.last_step = settings.steps
-        self._schedule, self._is_watched = start.schedule, start.is_watched
-        self._is_exact, self._saves_replay = start.is_exact, start.saves_replay
+        self._schedule = start.schedule
+        self._is_watched = start.is_watched
+        self._is_exact = start.is_exact
+        self._saves_replay = start.saves_replay
         self._is_between = True
         self._exact_steps = steps_done(start.state)  # Of the last exact save that was tried.
         self._next_save = monotonic() + _SAVE_SECONDS
@@ -117,8 +130,9 @@ class Loop:
             self.agent.set_state(start.state)
         if start.exact:
             assert isinstance(trainer, LocalTrainer)
-            trainer.set_transient(start.exact[0])
-            seeding.set_generators(start.exact[1])
+            transient, generators = start.exact
+            trainer.set_transient(transient)
+            seeding.set_generators(generators)
         elif isinstance(self.agent, OffPolicyAgent) and metrics.steps:
             self._load_replay(self.agent)
 
@@ -147,9 +161,12 @@ class Loop:
 
     def save(self) -> None:
         """The checkpoint comes first, and stands if the larger files do not fit."""
-        began, state = monotonic(), self.state()
-        marker = {"exact": {"earlier_steps": np.asarray(self._exact_steps)}} if self._is_exact else {}
-        self.folder.write_checkpoint(state | marker)
+        began = monotonic()
+        state = self.state()
+        checkpoint = dict(state)
+        if self._is_exact:
+            checkpoint["exact"] = {"earlier_steps": np.asarray(self._exact_steps)}
+        self.folder.write_checkpoint(checkpoint)
         self._exact_steps = self.metrics.steps
         self.metrics.publish()
         if self._is_exact:
@@ -162,6 +179,7 @@ class Loop:
                 self.folder.write_replay(self.agent.replay.get_state())
             except OSError as error:
                 logger.warning("the checkpoint is saved, but not the replay buffer: %s", error)
+        # Saving takes at most about a tenth of the time.
         self._next_save = monotonic() + max(_SAVE_SECONDS, 10 * (monotonic() - began))
 
     def _update(self) -> None:
@@ -174,9 +192,9 @@ class Loop:
             error.args = (f"{self.settings.env_title if self.settings.env else 'training'}: {error}",)
             raise
         self.metrics.add(update)
-        self.learned = (
-            watching.pooled([own for each in update.collected for own in each.learned]) or self.learned
-        )
+        by_env = [learned for collected in update.collected for learned in collected.learned]
+        if pooled := watching.pooled(by_env):
+            self.learned = pooled
         self._is_between = True
 
     def run(self, callbacks: Sequence[Callback], progress: bool) -> None:
@@ -186,7 +204,8 @@ class Loop:
             while True:
                 with deferred_signals(self._is_exact) as signals:
                     self._go_and_save(callbacks, progress, signals)
-                if not signals:  # Otherwise their handlers have run, and have let it live.
+                # After a signal we get here only if its handler let the process live, so training goes on.
+                if not signals:
                     return
 
     def _go_and_save(self, callbacks: Sequence[Callback], progress: bool, signals: list[int]) -> None:
@@ -202,7 +221,9 @@ class Loop:
         self.save()
 
     def _go(self, callbacks: Sequence[Callback], progress: bool, signals: list[int]) -> None:
-        metrics, total, run = self.metrics, self.settings.steps, Run(self)
+        metrics = self.metrics
+        total = self.settings.steps
+        run = Run(self)
         columns = (
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
@@ -237,4 +258,5 @@ def saving_if_possible(folder: RunFolder) -> Iterator[None]:
 
 def _summary(latest: dict[str, float]) -> str:
     score = latest.get("env_return", latest["mean_return"])
-    return f"return {'-' if math.isnan(score) else f'{score:.4g}'}, {latest['steps_per_second']:,.0f} steps/s"
+    shown = "-" if math.isnan(score) else f"{score:.4g}"
+    return f"return {shown}, {latest['steps_per_second']:,.0f} steps/s"

@@ -10,7 +10,7 @@ _RAMP = 0.1  # Of the steps that are left.
 
 
 class Schedule(NamedTuple):
-    """It ends at `total` steps, and stood at `first_progress` and `first_share` after `first_step`."""
+    """The run ends at `total` steps. At `first_step` it had `first_progress` and the rate `first_share`."""
 
     total: float
     first_step: float = 0.0
@@ -19,7 +19,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, state: State, total: int) -> "Schedule":
-        """A checkpoint of format 1 or 2 has none, and goes by the run's `total`."""
+        """Read a checkpoint's schedule. Formats 1 and 2 stored none, and go by the run's `total`."""
         stored = {name: float(value) for name, value in state.get("schedule", {}).items()}
         return cls(**stored) if stored else cls(total)
 
@@ -39,6 +39,10 @@ class Schedule(NamedTuple):
         return self.first_progress + (1 - self.first_progress) * self._part_done(steps)
 
     def rate_share(self, steps: int) -> float:
-        """Added steps would teach nothing at a rate of zero, so it climbs to the line of the longer run."""
+        """The share of the first learning rate to use after `steps`.
+
+        It falls in a line to zero. Steps that a resume adds would teach nothing at a rate of zero, so there
+        the share first climbs to the line of the longer run.
+        """
         climbing = min(self.first_share + self._part_done(steps) / _RAMP, 1 - steps / self.total)
         return max(climbing, self.first_share * (1 - self._part_done(steps)))

@@ -23,7 +23,9 @@ def find(infos: dict[Any, Any], path: str) -> tuple[Any, Any]:
     if path in infos:
         return infos[path], infos.get(f"_{path}")
     head, dot, rest = path.partition(".")
-    return find(infos[head], rest) if dot and isinstance(infos.get(head), dict) else (None, None)
+    if dot and isinstance(infos.get(head), dict):
+        return find(infos[head], rest)
+    return None, None
 
 
 def _is_number(value: Any) -> bool:
@@ -31,10 +33,10 @@ def _is_number(value: Any) -> bool:
 
 
 class Scorer:
-    """An episode's value for a metric is the last that its infos had.
+    """Gathers what episodes report. An episode's value for a metric is the last that its infos had.
 
-    One that has none is left out, except from the success rate: many envs report success only when it is
-    true. There it is NaN, which `mean_of` reads as a failure.
+    An episode that has no value is left out, except from the success rate: many envs report success only when
+    it is true. There the episode gets NaN, which `mean_of` reads as a failure.
     """
 
     def __init__(self, keys: Sequence[str] = ()) -> None:
@@ -42,7 +44,7 @@ class Scorer:
         self._reports: Reports = {}
 
     def add(self, last: dict[str, float], task: str | None = None) -> None:
-        """Count an episode, by its last value for each metric. With `task`, that gets its return too."""
+        """Count an episode, by its last value for each metric. A `task` also gets a metric for its return."""
         if task is not None and "env_return" in last:
             last = last | {f"env_return/{task}": last["env_return"]}
         for name, value in ({SUCCESS: math.nan} | last).items():
@@ -51,11 +53,16 @@ class Scorer:
 
     def add_infos(self, last: dict[Any, Any]) -> None:
         """Count an episode, by the last value of each key of its infos."""
-        found = [(name, find(last, path)[0]) for path, name in self.paths]
-        self.add({name: float(value) for name, value in found if _is_number(value)})
+        numbers = {}
+        for path, name in self.paths:
+            value, _ = find(last, path)
+            if _is_number(value):
+                numbers[name] = float(value)
+        self.add(numbers)
 
     def take(self) -> Reports:
-        reports, self._reports = self._reports, {}
+        reports = self._reports
+        self._reports = {}
         return reports
 
 
@@ -70,7 +77,8 @@ def mean_of(name: str, values: Collection[float]) -> float:
 
 def summarize(episodes: Sequence[Episode], seats: Sequence[int] | None = None) -> dict[str, Any]:
     """The result of an evaluation. It counts the agents that played, or else each episode's seat."""
-    scorer, returns = Scorer(), []
+    scorer = Scorer()
+    returns = []
     for number, episode in enumerate(episodes):
         if not isinstance(episode.last, list):
             returns.append(episode.total_reward)
@@ -113,7 +121,8 @@ class InfoLog(VectorWrapper):
         if self.is_cancelled:
             raise InterruptedError("the run is closing")
         result = self.env.step(actions)
-        infos, ended = result[4], result[2] | result[3]
+        _, _, terminated, truncated, infos = result
+        ended = terminated | truncated
         if "final_info" in infos:
             self._read(infos["final_info"], np.True_)
             self._read(infos, ~ended)
@@ -138,7 +147,8 @@ class InfoLog(VectorWrapper):
     def _read(self, infos: dict[Any, Any], rows: Any) -> None:
         for path, name in self.scorer.paths:
             if found := self._numbers(infos, path, rows):
-                self.latest.setdefault(name, np.full(self.num_envs, np.nan))[found[0]] = found[1]
+                given, numbers = found
+                self.latest.setdefault(name, np.full(self.num_envs, np.nan))[given] = numbers
 
     def _numbers(self, infos: dict[Any, Any], path: str, rows: Any) -> tuple[np.ndarray, np.ndarray] | None:
         values, given = find(infos, path)

@@ -1,6 +1,6 @@
 """The global generators during a run.
 
-Dropout draws from them, and each env's own streams derive from them.
+Dropout draws from these generators, and each env's own streams derive from them.
 """
 
 import contextlib

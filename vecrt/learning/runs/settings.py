@@ -66,8 +66,10 @@ class Settings:
             raise ValueError(f"`algo` must be 'ppo', 'dqn', 'sac' or module:Class, got {self.algo!r:.60}")
         if not self.env_names:
             raise ValueError("`env` is an empty list")
-        for name, least in (("steps", 1), ("seed", 0), ("num_envs", 1), ("eval_episodes", 1)):
-            check_count(name, getattr(self, name), least, optional=False)
+        check_count("steps", self.steps, 1, optional=False)
+        check_count("seed", self.seed, 0, optional=False)
+        check_count("num_envs", self.num_envs, 1, optional=False)
+        check_count("eval_episodes", self.eval_episodes, 1, optional=False)
         check_count("eval_every", self.eval_every, 1)
         for key, text in [*self.env_kwargs.items(), *self.eval_env_kwargs.items()]:
             try:
@@ -86,28 +88,16 @@ class Settings:
         return " + ".join(name or "custom env" for name in self.env_names)
 
     def parameters(self, agent: type[Agent]) -> AgentParameters:
-        kinds: tuple[Any, ...] = agent.parameters_class, NetworkParameters
-        given = kinds[0].network_defaults | self.hyperparameters
-        if isinstance(given.get("parts"), dict):
-            given["parts"] = [f"{path}:{kind}" for path, kind in given["parts"].items()]
-        for name in ("ignore", "parts"):
-            if isinstance(given.get(name), str | int):
-                given[name] = str(given[name]).split(",")
-        if isinstance(given.get("hidden_sizes"), int):
-            given["hidden_sizes"] = [given["hidden_sizes"]]
-        fields = [[each.name for each in dataclasses.fields(kind)] for kind in kinds]
+        """Check the hyperparameters, and share them out between the algorithm and its network."""
+        given = _with_lists(agent.parameters_class.network_defaults | self.hyperparameters)
         known = hyperparameter_names(agent)
         if unknown := sorted(given.keys() - known):
             owner = self.algo or agent.__name__
             raise ValueError(f"{owner} has no hyperparameter {unknown[0]!r}; {hint_for(unknown[0], known)}")
-        for each in (each for kind in kinds for each in dataclasses.fields(kind)):
-            is_switch = each.type in (bool, "bool")
-            if isinstance(given.get(each.name), bool) and not is_switch:  # It would pass for 0 or 1.
-                raise ValueError(f"`{each.name}` is not a switch, so it cannot be {given[each.name]}")
-        algorithm, network = (
-            validated(kind, {name: given[name] for name in own if name in given})
-            for kind, own in zip(kinds, fields)
-        )
+        _check_switches(agent.parameters_class, given)
+        _check_switches(NetworkParameters, given)
+        algorithm = _from_own_fields(agent.parameters_class, given)
+        network = _from_own_fields(NetworkParameters, given)
         return AgentParameters(
             algorithm=algorithm, network_wrappers={"main": network}, mask_key=self.mask_key, seed=self.seed
         )
@@ -117,7 +107,7 @@ class Settings:
         return self.with_parameters(self.parameters(agent))
 
     def parameters_for_games(self, given: Collection[str]) -> AgentParameters | None:
-        """Those of a new run if its env is a turn-based game. The hyperparameters that were `given` stay."""
+        """A new run's parameters if its env is a turn-based game. The hyperparameters `given` stay."""
         if self.algo != "ppo" or self.init_from:
             return None
         defaults = {name: value for name, value in _FOR_GAMES.items() if name not in given}
@@ -126,6 +116,32 @@ class Settings:
     def with_parameters(self, parameters: AgentParameters) -> "Settings":
         values = vars(parameters.algorithm) | vars(parameters.network_wrappers["main"])
         return dataclasses.replace(self, hyperparameters=values, mask_key=parameters.mask_key)
+
+
+def _with_lists(hyperparameters: dict[str, Any]) -> dict[str, Any]:
+    """Turn the short forms that flags and configs allow into lists."""
+    given = dict(hyperparameters)
+    if isinstance(given.get("parts"), dict):
+        given["parts"] = [f"{path}:{kind}" for path, kind in given["parts"].items()]
+    for name in ("ignore", "parts"):
+        if isinstance(given.get(name), str | int):
+            given[name] = str(given[name]).split(",")
+    if isinstance(given.get("hidden_sizes"), int):
+        given["hidden_sizes"] = [given["hidden_sizes"]]
+    return given
+
+
+def _check_switches(kind: type[Any], given: dict[str, Any]) -> None:
+    """Refuse a bool for a field that is not one, where it would pass for 0 or 1."""
+    for each in dataclasses.fields(kind):
+        is_switch = each.type in (bool, "bool")
+        if isinstance(given.get(each.name), bool) and not is_switch:
+            raise ValueError(f"`{each.name}` is not a switch, so it cannot be {given[each.name]}")
+
+
+def _from_own_fields(kind: type[Any], given: dict[str, Any]) -> Any:
+    own = {each.name: given[each.name] for each in dataclasses.fields(kind) if each.name in given}
+    return validated(kind, own)
 
 
 def validated(kind: type[_T], values: Any) -> _T:

@@ -33,7 +33,8 @@ def new_run(given: dict[str, Any], parts: Parts) -> tuple[Settings, Start]:
     if "init_from" in given:
         settings, state = _from_another(Path(given["init_from"]), given, parts)
     else:
-        settings, state = _spelled_out(given, parts), {}
+        settings = _spelled_out(given, parts)
+        state = {}
     return settings, Start(state=state, schedule=Schedule(settings.steps))
 
 
@@ -52,11 +53,13 @@ def _spelled_out(fields: dict[str, Any], parts: Parts) -> Settings:
 
 
 def _from_another(path: Path, given: dict[str, Any], parts: Parts) -> tuple[Settings, State]:
-    """It brings its weights and its moments. The optimizer, the schedules and the metrics begin anew."""
+    """Take another run's weights and moments. The optimizer, the schedules and the metrics begin anew."""
     if path.suffix == ".safetensors":
-        folder, file = RunFolder(path.parent), path.name
+        folder = RunFolder(path.parent)
+        file = path.name
     else:
-        folder, file = RunFolder(path), CHECKPOINT
+        folder = RunFolder(path)
+        file = CHECKPOINT
     theirs = folder.read_settings()
     fixed = {name: theirs.hyperparameters[name] for name in _OF_THE_WEIGHTS if name in theirs.hyperparameters}
     fields = {"algo": theirs.algo, "architecture": theirs.architecture, **given, "init_from": str(path)}
@@ -68,9 +71,12 @@ def _from_another(path: Path, given: dict[str, Any], parts: Parts) -> tuple[Sett
                 f"the agent of {path} has {name}={value!r}, so a run with {wanted!r} cannot start from it"
             )
     state = folder.read_checkpoint(file)
-    return settings, {
-        name: x for name, x in state.items() if name not in RUN_SECTIONS and not name.endswith("optimizer")
+    kept = {
+        name: arrays
+        for name, arrays in state.items()
+        if name not in RUN_SECTIONS and not name.endswith("optimizer")
     }
+    return settings, kept
 
 
 def resumed_run(
@@ -85,10 +91,12 @@ def resumed_run(
             f"the run in {folder.path} has done {done} steps already, and `steps` counts those too: "
             f"got {settings.steps}"
         )
-    exact, is_watched = None, True
-    # A kill between the two files leaves the exact one a save behind.
+    exact = None
+    is_watched = True
+    # A kill between writing the checkpoint and the exact file leaves the exact file one save behind.
     least = int(state["exact"]["earlier_steps"]) if "exact" in state else done
-    if is_exact and (found := folder.read_exact()) and steps_done(found[0]) >= least:
+    found = folder.read_exact() if is_exact else None
+    if found and steps_done(found[0]) >= least:
         state, transient, generators, *since_format_3 = found
         exact = transient, generators
         is_watched = since_format_3[0] if since_format_3 else False
@@ -123,8 +131,12 @@ def _check_unchanged(folder: RunFolder, stored: dict[str, Any], wanted: dict[str
 
 
 def retire_best(folder: RunFolder, settings: Settings, steps: int) -> None:
-    """Scores on another env or opponent cannot be compared, so a resume with one begins a new contest."""
-    stored, path = folder.read_settings(), folder.path / BEST
+    """Set the best checkpoint aside if a resume changes the env or the opponent for evaluations.
+
+    The scores before and after such a change cannot be compared.
+    """
+    stored = folder.read_settings()
+    path = folder.path / BEST
     has_changed = any(
         getattr(stored, name) != getattr(settings, name)
         for name in ("eval_env_kwargs", "eval_wrappers", "opponent")

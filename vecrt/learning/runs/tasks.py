@@ -59,7 +59,7 @@ class Tasks:
 
 
 def distinct_names(names: Sequence[str | None]) -> list[str]:
-    """An env that has no name, or that of another, gets its place in the list."""
+    """Name each env. One that has no name, or shares its name with another, gets its place in the list."""
     return [
         name if name and names.count(name) == 1 else f"{name or 'env'}#{place}"
         for place, name in enumerate(names)
@@ -84,7 +84,8 @@ def survey(envs: AsyncVectorEnv, mask_key: str | None, is_padded: bool) -> Surve
 
 def _find_masks(envs: AsyncVectorEnv, given: str | None, is_padded: bool) -> str | None:
     """Padded envs and turn-based games have their masks in a known place. Finding it may take a reset."""
-    observation_space, action_space = envs.single_observation_space, envs.single_action_space
+    observation_space = envs.single_observation_space
+    action_space = envs.single_action_space
     if not any(choices_of(leaf.space) for leaf in Layout(action_space, "action").leaves):
         return given
     if is_padded:

@@ -14,11 +14,18 @@ _SHOWN_WITH_SETTINGS = "mean_return", "env_return", "eval/mean_return"
 
 
 class EventLog:
-    """Writes in the caller's thread: `SummaryWriter`'s own dies on a full disk, and the next call hangs."""
+    """Writes events in the caller's thread.
+
+    The thread of a `SummaryWriter` dies on a full disk, and the next call then hangs.
+    """
 
     def __init__(self, folder: Path, settings: dict[str, Any], steps: int) -> None:
-        self._folder, self._writer = folder, None
-        plain = {name: x if isinstance(x, int | float | str) else str(x) for name, x in settings.items()}
+        self._folder = folder
+        self._writer = None
+        plain = {
+            name: value if isinstance(value, int | float | str) else str(value)
+            for name, value in settings.items()
+        }
         experiment, session, _ = summary.hparams(plain, dict.fromkeys(_SHOWN_WITH_SETTINGS))
         self._waiting: list[Any] = []
         # TensorBoard then hides what a killed trainer logged after its last checkpoint.
@@ -52,7 +59,8 @@ class EventLog:
             self.close()
 
     def close(self) -> None:
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         with contextlib.suppress(OSError):
             if writer is not None:
                 writer.close()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from vecrt.learning.agents.agent import Agent, Behaviour, Experience
+from vecrt.learning.agents.agent import Agent, Behaviour, Experience, State
 from vecrt.learning.agents.collector import Collector
 from vecrt.learning.agents.ppo import PPO
 from vecrt.learning.architecture import ArchitectureFactory
@@ -68,17 +68,19 @@ class Trainer(Protocol):
         """Wait for the rollouts that are under way, and return the envs."""
 
     def lend_envs(self) -> contextlib.AbstractContextManager[AsyncVectorEnv]:
-        """Afterwards training begins new episodes."""
+        """Lend the envs for an evaluation. Afterwards training begins new episodes."""
 
     def close(self) -> None: ...
 
 
 def on_one_machine(job: Job) -> Trainer:
-    return LaggingTrainer(job, _Thread(job), job.max_lag) if job.max_lag else LocalTrainer(job)
+    if job.max_lag:
+        return LaggingTrainer(job, _Thread(job), job.max_lag)
+    return LocalTrainer(job)
 
 
 class LocalTrainer:
-    """An agent beside its vector env. `stream` tells the random numbers of several apart."""
+    """An agent beside its vector env. Trainers with different `stream`s draw different random numbers."""
 
     def __init__(self, job: Job, stream: Sequence[int] = ()) -> None:
         self._envs = envs = job.tasks.build(job.num_envs, **job.vector_kwargs)
@@ -108,19 +110,28 @@ class LocalTrainer:
         return Collected(experience, reports, list(learned))
 
     def collect_as_copy(self, behaviour: Behaviour) -> Collected:
-        """Nothing that the copy learns meanwhile would reach the original."""
+        """Collect with the original's `behaviour`, and raise if collecting changed this copy's state.
+
+        Such a change would never reach the original.
+        """
         self.agent.set_policy(behaviour)
         collected = self.collect()
-        after = self.agent.get_state() if behaviour.state else {}
-        for section, before in (behaviour.state or {}).items():
-            own = after[section]
-            if own.keys() != before.keys() or any(not np.array_equal(own[key], before[key]) for key in own):
+        if behaviour.state:
+            self._check_state_is(behaviour.state)
+        return collected
+
+    def _check_state_is(self, expected: State) -> None:
+        state = self.agent.get_state()
+        for section, before in expected.items():
+            after = state[section]
+            if after.keys() != before.keys() or any(
+                not np.array_equal(after[key], before[key]) for key in after
+            ):
                 raise ValueError(
                     f"{type(self.agent).__name__} changed its {section!r} while collecting. "
                     "With `max_lag` and on Ray a copy collects, so that would be lost: "
                     "change it in `update`"
                 )
-        return collected
 
     def update(self) -> Update:
         collected = self.collect()
@@ -177,7 +188,8 @@ class LaggingTrainer:
     """Keeps `max_lag` rounds of rollouts under way while the global copy learns from the oldest."""
 
     def __init__(self, job: Job, collectors: Collectors, max_lag: int) -> None:
-        self._collectors, self._max_lag = collectors, max_lag
+        self._collectors = collectors
+        self._max_lag = max_lag
         self._rounds: deque[Any] = deque()
         try:
             self.agent = job.make_agent(collectors.survey, "global")
@@ -220,7 +232,8 @@ class _Thread:
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "vecrt-collect")
         self._last: list[concurrent.futures.Future[Collected]] = []
         self.survey = self._trainer.survey
-        self.resting_envs, self.lend_envs = self._trainer.resting_envs, self._trainer.lend_envs
+        self.resting_envs = self._trainer.resting_envs
+        self.lend_envs = self._trainer.lend_envs
 
     def begin(self, behaviour: Behaviour) -> concurrent.futures.Future[Collected]:
         self._last = [self._thread.submit(self._trainer.collect_as_copy, behaviour)]

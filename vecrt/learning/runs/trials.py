@@ -19,7 +19,8 @@ from vecrt.vector.episodes import run_episodes
 from vecrt.vector.lockstep import AsyncVectorEnv
 
 MAX_STEPS = 100_000
-RANDOM, SELF = "random", "self"
+RANDOM = "random"
+SELF = "self"
 
 Opponent = Agent | str  # RANDOM or SELF.
 
@@ -74,8 +75,9 @@ class Trial:
         player = self.agent if self.sample else self.agent.greedy
         if self.opponent == SELF:
             return [(episode, 0) for episode in self._play(envs, player, self.seeds, task, seat=None)]
-        seats, opponent = len(envs.agents), self._opposing_policy(envs)
-        rounds = -(-len(self.seeds) // seats)
+        seats = len(envs.agents)
+        opponent = self._opposing_policy(envs)
+        rounds = (len(self.seeds) + seats - 1) // seats
         by_seat = []
         for seat in range(seats):
             seeds = range(self.seeds.start + seat, self.seeds.start + rounds * seats, seats)

@@ -15,11 +15,13 @@ _PACKAGES = (
 
 
 def with_versions(settings: Settings, steps: int) -> Settings:
-    """A resume after `steps` adds only those that have changed."""
+    """Record the versions. A resume after `steps` adds only the versions that have changed."""
     names = [*settings.env_names, settings.architecture, settings.algo, *settings.wrappers]
-    modules = [
-        name.partition(":")[0].partition(".")[0] for name in names if name and ":" in name.partition("(")[0]
-    ]
+    modules = []
+    for name in names:
+        if name and ":" in name.partition("(")[0]:  # A wrapper's arguments may have colons of their own.
+            module = name.partition(":")[0]
+            modules.append(module.partition(".")[0])
     found = {"python": platform.python_version(), "vecrt": vecrt.__version__}
     for package in (*_PACKAGES, *modules):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError, ValueError):
@@ -30,5 +32,7 @@ def with_versions(settings: Settings, steps: int) -> Settings:
     for later in settings.later_versions.values():
         known |= later
     changed = {name: version for name, version in found.items() if known.get(name) != version}
-    later_versions = settings.later_versions | ({str(steps): changed} if changed else {})
+    later_versions = dict(settings.later_versions)
+    if changed:
+        later_versions[str(steps)] = changed
     return dataclasses.replace(settings, later_versions=later_versions)

@@ -38,14 +38,16 @@ def _make_watched(factory: Factory, learned: Learned, evaluates: bool, is_alone:
             "a run of several envs cannot keep the moments of NormalizeObservation or NormalizeReward: leave "
             "those wrappers out, since the learners normalize by themselves"
         )
-    for name in learned.keys() - running.keys():
-        if name.startswith("obs_rms"):
-            env.close()
-            raise ValueError(
-                "the agent was trained behind NormalizeObservation, so this env needs that wrapper too"
-            )
-    needs_watch = running or _counter(layers) or _life_layers(layers)
-    if not (needs_watch if is_alone else isinstance(env, gymnasium.Env)):
+    if any(name.startswith("obs_rms") for name in learned.keys() - running.keys()):
+        env.close()
+        raise ValueError(
+            "the agent was trained behind NormalizeObservation, so this env needs that wrapper too"
+        )
+    if is_alone:
+        needs_watch = bool(running or _counter(layers) or _life_layers(layers))
+    else:
+        needs_watch = isinstance(env, gymnasium.Env)
+    if not needs_watch:
         return env
     watch = Watch(env)
     watch.learned_moments = learned
@@ -68,7 +70,7 @@ def layers_of(env: Any) -> list[Any]:
 
 
 def running_moments(layers: Sequence[Any]) -> dict[str, Any]:
-    """Those of Gymnasium's `NormalizeObservation` and `NormalizeReward`, and of wrappers like them."""
+    """Find the running statistics of `NormalizeObservation`, `NormalizeReward` and wrappers like them."""
     found: dict[str, Any] = {}
     for attribute in ("obs_rms", "return_rms"):
         own = [vars(layer)[attribute] for layer in layers if vars(layer).get(attribute) is not None]
@@ -83,14 +85,17 @@ def running_moments(layers: Sequence[Any]) -> dict[str, Any]:
 
 
 def _counter(layers: Sequence[Any]) -> Any:
-    kind = gymnasium.wrappers.RecordEpisodeStatistics
-    counters = (
-        each for each in layers if isinstance(each, kind) or {"rewards", "needs_reset"} <= vars(each).keys()
-    )
-    return next(counters, None)  # The second kind is Stable-Baselines3's `Monitor`.
+    """The innermost wrapper that counts each episode's return and length, or None."""
+    for layer in layers:
+        if isinstance(layer, gymnasium.wrappers.RecordEpisodeStatistics):
+            return layer
+        if {"rewards", "needs_reset"} <= vars(layer).keys():  # Stable-Baselines3's `Monitor`.
+            return layer
+    return None
 
 
 def _life_layers(layers: Sequence[Any]) -> list[Any]:
+    """The wrappers that end an episode when a life is lost."""
     return [
         each for each in layers if "was_real_done" in vars(each) or vars(each).get("terminal_on_life_loss")
     ]
@@ -107,7 +112,8 @@ class Watch(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.metadata = {**env.metadata, _MARK: True}
         layers = layers_of(env)
-        self._running, self._counter = running_moments(layers), _counter(layers)
+        self._running = running_moments(layers)
+        self._counter = _counter(layers)
         # `EpisodicLifeEnv` goes on with the game when it is reset. `AtariPreprocessing` begins a new one.
         self._lives = next((each for each in _life_layers(layers) if "was_real_done" in vars(each)), None)
         self._first_lives = [each for each in _life_layers(layers) if each is not self._lives]
@@ -117,22 +123,26 @@ class Watch(gymnasium.Wrapper[Any, Any, Any, Any]):
     @property
     def learned_moments(self) -> Learned:
         return {
-            name: Moments(float(x.count), np.array(x.mean), np.array(x.var))
-            for name, x in self._running.items()
+            name: Moments(float(running.count), np.array(running.mean), np.array(running.var))
+            for name, running in self._running.items()
         }
 
     @learned_moments.setter
     def learned_moments(self, learned: Learned) -> None:
         for name in learned.keys() & self._running.keys():
-            running, (rows, mean, variance) = self._running[name], learned[name]
+            running = self._running[name]
+            (rows, mean, variance) = learned[name]
             if np.shape(mean) != np.shape(running.mean):
                 raise ValueError(
                     f"the run's observations had the shape {np.shape(mean)}, not {np.shape(running.mean)}"
                 )
-            running.count, running.mean, running.var = float(rows), np.array(mean), np.array(variance)
+            running.count = float(rows)
+            running.mean = np.array(mean)
+            running.var = np.array(variance)
 
     def begin_evaluation(self, learned: Learned) -> None:
-        self._evaluates, self._moments_of_training = True, self.learned_moments
+        self._evaluates = True
+        self._moments_of_training = self.learned_moments
         self.learned_moments = learned
         for name in learned.keys() & self._running.keys():
             self._running[name].update = _learn_nothing
@@ -178,7 +188,7 @@ def _learn_nothing(values: Any) -> None:
 
 @contextlib.contextmanager
 def evaluating(envs: Any, learned: Learned) -> Iterator[None]:
-    """For a vector env that training uses."""
+    """Put the envs that training uses into evaluation mode for the length of the block."""
     if is_watched(envs):
         envs.call("begin_evaluation", learned)
     try:
@@ -189,10 +199,10 @@ def evaluating(envs: Any, learned: Learned) -> Iterator[None]:
 
 
 def pooled(parts: Sequence[Learned]) -> Learned:
-    """The moments of all the envs' rows, with the count of one env, which each of them goes on from."""
+    """Merge the moments of all envs. The count is the mean one, since each env goes on from the result."""
     if not parts:
         return {}
-    merged = {name: functools.reduce(Moments.merge, [x[name] for x in parts]) for name in parts[0]}
+    merged = {name: functools.reduce(Moments.merge, [part[name] for part in parts]) for name in parts[0]}
     return {name: each._replace(rows=each.rows / len(parts)) for name, each in merged.items()}
 
 
