@@ -16,21 +16,31 @@ from vecrt.learning.storage import Storage
 
 @dataclass(frozen=True)
 class SpacesDefinition:
-    """The spaces of one env."""
+    """The spaces of one env.
+
+    Attributes:
+        observation: Its observation space.
+        action: Its action space.
+    """
 
     observation: Space[Any]
     action: Space[Any]
 
     @property
     def has_real_actions(self) -> bool:
+        """Whether any part of the action is a Box."""
         return any(isinstance(leaf.space, Box) for leaf in Layout(self.action).leaves)
 
 
 class Inputs(NamedTuple):
     """What a network gets in place of a bare batch of observations, if it has memory or is a critic.
 
-    With `lengths` the rows are sequences, one after another, and `states` has the first state of each.
-    Without, each row has a state and takes one step.
+    Attributes:
+        observations: A batch.
+        states: For memory. With `lengths`, the first state of each sequence. Without, each row has a state
+            and takes one step.
+        lengths: If given, the rows are sequences of these lengths, one after another.
+        actions: For a critic, the action of each row.
     """
 
     observations: Any
@@ -40,35 +50,52 @@ class Inputs(NamedTuple):
 
 
 class PPOTargets(NamedTuple):
-    """One row per transition.
+    """What PPO's loss needs, with one row per transition.
 
-    An action has its choices, from 0, and then its real numbers, not yet scaled.
+    Attributes:
+        actions: Flat actions: first the choices, counted from 0, then the real numbers, not yet scaled.
+        log_probs: The log-probability that each action had when it was taken.
+        advantages: How much better each action was than the predicted value.
+        returns: What the predicted values should become.
+        masks: Shaped like the logits, and true where an action is legal. None if all are.
     """
 
     actions: np.ndarray
     log_probs: np.ndarray
     advantages: np.ndarray
     returns: np.ndarray
-    masks: np.ndarray | None = None  # Shaped like the logits; true where an action is legal.
+    masks: np.ndarray | None = None
 
 
 class DQNTargets(NamedTuple):
-    """The Q-value of each row's action should become its return."""
+    """What DQN's loss needs: the Q-value of each row's action should become its return.
+
+    Attributes:
+        actions: The action of each row, counted from 0.
+        returns: The discounted rewards, plus the target network's value of what followed.
+    """
 
     actions: np.ndarray
     returns: np.ndarray
 
 
 class CriticTargets(NamedTuple):
-    """Each Q-value of a row should become its return."""
+    """What the loss of SAC's critic needs.
+
+    Attributes:
+        returns: What both Q-values of each row should become.
+    """
 
     returns: np.ndarray
 
 
 class ActorTargets(NamedTuple):
-    """The loss is temperature x log p(action) - slopes . action.
+    """What the loss of SAC's actor needs. That loss is temperature x log p(action) - slopes . action.
 
-    The action is tanh(means + exp(log_stds) x noise).
+    Attributes:
+        noise: Standard normal numbers. The action is tanh(means + exp(log_stds) x noise).
+        slopes: The gradient of the critic's lowest Q-value by that action.
+        temperature: The weight of the entropy.
     """
 
     noise: np.ndarray
@@ -77,7 +104,14 @@ class ActorTargets(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """Means over a batch. `gradient_norm` is from before clipping."""
+    """The result of one gradient step. The losses are means over its batch.
+
+    Attributes:
+        total: The loss that was minimized.
+        losses: Its parts, by name.
+        gradient_norm: The norm of the gradient before clipping.
+        extras: Other numbers for the metrics, such as the entropy.
+    """
 
     total: Any
     losses: dict[str, Any]
@@ -150,18 +184,19 @@ class Architecture(ABC):
         """Take one optimizer step on `gradients` x `scaler`. Nothing is reset, nor the argument changed."""
 
     def apply_and_reset_gradients(self, gradients: Sequence[np.ndarray], scaler: float = 1.0) -> None:
+        """Call `apply_gradients`, and then set `accumulated_gradients` to zero."""
         self.apply_gradients(gradients, scaler)
         self.reset_accumulated_gradients()
 
     def train_on_batch(self, inputs: Any, targets: Any) -> Losses:
-        """Accumulate, apply and reset."""
+        """Take one gradient step: accumulate the batch's gradients, apply them, and reset them."""
         losses = self.accumulate_gradients(inputs, targets)
         self.apply_and_reset_gradients(self.accumulated_gradients)
         return losses
 
     @abstractmethod
     def get_weights(self) -> list[np.ndarray]:
-        """Return copies."""
+        """Return a copy of each array of weights."""
 
     @abstractmethod
     def set_weights(self, weights: Sequence[np.ndarray], rate: float = 1.0) -> None:
@@ -178,7 +213,7 @@ class Architecture(ABC):
         if callable(name):
             name(value)
             return
-        self.get_variable_value(name)
+        self.get_variable_value(name)  # Raises for an unknown name.
         self.variables[name] = value
         self.learning_rate = self.variables["learning_rate"]
 
@@ -190,22 +225,25 @@ class Architecture(ABC):
         """Take back what `get_optimizer_state` returned."""
 
     def process_settings(self) -> contextlib.AbstractContextManager[None]:
-        """Held while `train` runs, when the network may change settings of the whole process."""
+        """Return a context that `train` holds while it runs, for settings of the whole process."""
         return contextlib.nullcontext()
 
     # With the following, samples stay in the network's own arrays. By default those are NumPy's.
 
     def get_storage(self) -> Storage:
+        """Return the `Storage` that makes this network's own arrays."""
         return Storage()
 
     def predict_stored(self, inputs: Any) -> dict[str, Any]:
+        """Like `predict`, with the storage's arrays in and out."""
         return self.predict(inputs)
 
     def get_stored_action_gradients(self, inputs: Inputs) -> Any:
+        """Like `get_action_gradients`, with the storage's arrays in and out."""
         return self.get_action_gradients(inputs)
 
     def train_on_stored(self, inputs: Any, targets: Any) -> Losses:
-        """The numbers in the result may be arrays of the storage too, which are read once an update."""
+        """Like `train_on_batch`, on the storage's arrays. The result's numbers may be such arrays too."""
         return self.train_on_batch(inputs, targets)
 
     def follow(self, other: "Architecture", rate: float) -> None:

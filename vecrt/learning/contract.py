@@ -35,8 +35,13 @@ def check_architecture(
 ) -> None:
     """Raise an `AssertionError` that names the first rule of the contract that `architecture` breaks.
 
-    The default is PPO on a Box with Discrete actions. `inputs` is a batch of eight observations, for
-    spaces whose random samples will not do. Each of the algorithm's networks is checked.
+    Each of the algorithm's networks is checked.
+
+    Args:
+        architecture: A subclass of `Architecture`, or a function that makes an instance.
+        parameters: The algorithm and its networks. By default PPO's.
+        spaces: By default a Box with Discrete actions.
+        inputs: A batch of eight observations, for spaces whose random samples will not do.
     """
     parameters = parameters or AgentParameters()
     spaces = spaces or SpacesDefinition(Box(-1, 1, (4,)), Discrete(3))
@@ -119,7 +124,10 @@ def _check_masks(network: Architecture, actions: Actions, inputs: Any, targets: 
     outputs = network.predict(inputs)
     legal = targets._replace(masks=masks, log_probs=actions.log_probs(outputs, masks, targets.actions))
     ones = np.ones(_ROWS, np.float32)
-    totals = [network.accumulate_gradients(inputs, legal._replace(advantages=x * ones))[0] for x in (0, 1)]
+    totals = []
+    for advantage in (0, 1):
+        total, *_ = network.accumulate_gradients(inputs, legal._replace(advantages=advantage * ones))
+        totals.append(total)
     network.reset_accumulated_gradients()
     _expect(
         abs(totals[0] - totals[1] - 1) < 0.01,
@@ -161,11 +169,15 @@ def _check_outputs(outputs: dict[str, np.ndarray], head: str, actions: Actions, 
         return PPOTargets(chosen, actions.log_probs(outputs, None, chosen), first, second)
     if head == "actor":
         return ActorTargets(noise[0], noise[1], np.float32(0.1))
-    return CriticTargets(first) if head == "critic" else DQNTargets(outputs["q_values"].argmax(1), first)
+    if head == "critic":
+        return CriticTargets(first)
+    return DQNTargets(outputs["q_values"].argmax(1), first)
 
 
 def _check_memory(network: Architecture, layout: Layout, observations: Any) -> None:
-    initial, values, lengths = network.get_initial_state()[None], [], np.array([3, _ROWS - 3])
+    initial = network.get_initial_state()[None]
+    values = []
+    lengths = np.array([3, _ROWS - 3])
     for rows in np.split(np.arange(_ROWS), lengths[:1]):
         states = initial
         for row in rows:

@@ -61,15 +61,18 @@ def gaussian(means: Tensor, log_stds: Tensor, actions: Tensor) -> tuple[Tensor, 
 def log_probs_and_entropy(
     outputs: Outputs, actions: Tensor, sizes: Sequence[int], masks: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The same for flat `actions` of the head "policy": choices with these `sizes`, then reals."""
+    """Log-probabilities and mean entropy of flat `actions`: choices with these `sizes`, then real numbers."""
     actions = actions.reshape(len(actions), -1)
     if "means" not in outputs:
         return categorical(outputs["logits"], actions.long(), sizes, masks)
     reals = gaussian(outputs["means"], outputs["log_stds"], actions[:, len(sizes) :] if sizes else actions)
     if not sizes:
         return reals
-    choices = categorical(outputs["logits"], actions[:, : len(sizes)].long(), sizes, masks)
-    return choices[0] + reals[0], choices[1] + reals[1]
+    real_log_probs, real_entropy = reals
+    choice_log_probs, choice_entropy = categorical(
+        outputs["logits"], actions[:, : len(sizes)].long(), sizes, masks
+    )
+    return choice_log_probs + real_log_probs, choice_entropy + real_entropy
 
 
 def clipped_surrogate(ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
@@ -83,7 +86,8 @@ def ppo_loss(outputs: Outputs, targets: Any, sizes: Sequence[int], variables: Ma
     """The surrogate, plus the values' squared error and minus the entropy, each by its coefficient."""
     log_probs, entropy = log_probs_and_entropy(outputs, targets.actions, sizes, targets.masks)
     shifts = log_probs - targets.log_probs
-    ratios, clip_range = shifts.exp(), variables.get("clip_range", 0.2)
+    ratios = shifts.exp()
+    clip_range = variables.get("clip_range", 0.2)
     policy_loss = clipped_surrogate(ratios, targets.advantages, clip_range)
     value_loss = functional.mse_loss(outputs["values"], targets.returns.float())
     total = torch.add(policy_loss, value_loss, alpha=variables.get("value_coefficient", 0.5))

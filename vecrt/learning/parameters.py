@@ -12,11 +12,17 @@ def _check(parameters: Any, names: str, low: float, high: float = math.inf, abov
         value = getattr(parameters, name)
         if value == math.inf:
             raise ValueError(f"`{name}` must be finite, got {value!r}")
-        if value is not None and not (low <= value <= high and (value > low or not above)):
-            wanted = (
-                f"from {low} to {high}" if high < math.inf else f"{'above' if above else 'at least'} {low}"
-            )
-            raise ValueError(f"`{name}` must be {wanted}, got {value!r}")
+        if value is None:
+            continue
+        if low <= value <= high and (value > low or not above):
+            continue
+        if high < math.inf:
+            wanted = f"from {low} to {high}"
+        elif above:
+            wanted = f"above {low}"
+        else:
+            wanted = f"at least {low}"
+        raise ValueError(f"`{name}` must be {wanted}, got {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,7 +219,8 @@ class AgentParameters:
     full_name_id: str = "agent"
 
     def __post_init__(self) -> None:
-        given, algorithm = self.network_wrappers, self.algorithm
+        given = self.network_wrappers
+        algorithm = self.algorithm
         main = given.get("main") or NetworkParameters(**algorithm.network_defaults)
         if missing := algorithm.heads.keys() - given.keys():
             object.__setattr__(self, "network_wrappers", dict.fromkeys(sorted(missing), main) | given)
@@ -223,14 +230,12 @@ class AgentParameters:
             raise ValueError(f"`seed` must be below 2**64, got {self.seed}")
 
     def with_learning_rates(self, has_real_actions: bool) -> "AgentParameters":
-        """With the default for each network that has none."""
+        """Return these parameters, with the default learning rate for each network that has none."""
         if all(each.learning_rate for each in self.network_wrappers.values()):
             return self
         default = 3e-4 if has_real_actions and self.algorithm.heads["main"] == "policy" else 1e-3
-        networks = self.network_wrappers.items()
-        return replace(
-            self,
-            network_wrappers={
-                name: replace(x, learning_rate=x.learning_rate or default) for name, x in networks
-            },
-        )
+        networks = {
+            name: replace(network, learning_rate=network.learning_rate or default)
+            for name, network in self.network_wrappers.items()
+        }
+        return replace(self, network_wrappers=networks)

@@ -32,7 +32,7 @@ def lies_under(leaf: Leaf, path: str) -> bool:
 
 
 def find_pictures(layout: Layout, settings: NetworkParameters) -> list[Picture | None]:
-    """For each leaf of the observation."""
+    """For each leaf of the observation: its `Picture`, or None if it is not one."""
     found = [guess(leaf.space, settings.guess_by) for leaf in layout.leaves]
     for entry in settings.parts:
         path, _, kind = entry.rpartition(":")
@@ -50,12 +50,13 @@ def find_pictures(layout: Layout, settings: NetworkParameters) -> list[Picture |
 
 def _as_told(leaf: Leaf, kind: str) -> Picture:
     shape = leaf.space.shape or ()
-    first = len(shape) - (2 if kind == "channels_first" or len(shape) == 2 else 3)
-    if first < 0 or min(shape[first : first + 2]) < _SHORTEST_SIDE:
+    has_channels_last = kind != "channels_first" and len(shape) != 2
+    height_axis = len(shape) - (3 if has_channels_last else 2)
+    if height_axis < 0 or min(shape[height_axis : height_axis + 2]) < _SHORTEST_SIDE:
         raise ValueError(
             f"{leaf.name} has the shape {shape}, but a picture's sides are at least {_SHORTEST_SIDE}"
         )
-    return Picture((first, first + 1), _scale(leaf.space))
+    return Picture((height_axis, height_axis + 1), _scale(leaf.space))
 
 
 def guess(space: spaces.Space[object], by: str) -> Picture | None:
@@ -78,7 +79,7 @@ def guess(space: spaces.Space[object], by: str) -> Picture | None:
 
 
 def _sides(shape: tuple[int, ...]) -> tuple[int, int] | None:
-    """Two neighbouring axes: those of a square if there is one, and otherwise those of the largest area."""
+    """Two neighbouring axes: the sides of a square if there is one, and otherwise of the largest area."""
     pairs = [(axis, axis + 1) for axis in range(len(shape) - 1)]
     squares = [pair for pair in pairs if shape[pair[0]] == shape[pair[1]] >= _SHORTEST_SIDE]
     best = max(squares or pairs, key=lambda pair: shape[pair[0]] * shape[pair[1]])
@@ -99,8 +100,13 @@ def _guess_by_dtype(space: spaces.Box) -> Picture | None:
     first, second = sorted(np.argsort(space.shape, kind="stable")[-2:].tolist())
     side = min(space.shape[first], space.shape[second])
     is_bytes = space.dtype == np.uint8
-    is_picture = side >= _SHORTEST_SIDE if len(space.shape) > 2 else side >= _LONG_SIDE and is_bytes
-    return Picture((first, second), 1 / 255 if is_bytes else 1.0) if is_picture else None
+    if len(space.shape) > 2:
+        is_picture = side >= _SHORTEST_SIDE
+    else:
+        is_picture = side >= _LONG_SIDE and is_bytes
+    if not is_picture:
+        return None
+    return Picture((first, second), 1 / 255 if is_bytes else 1.0)
 
 
 def describe(layout: Layout, settings: NetworkParameters) -> list[str]:

@@ -31,7 +31,7 @@ class _Envs(AsyncVectorEnv):
         return {"seed": seed, "options": options} if options else {"seed": seed}
 
     def _result(self, batch: Batch) -> StepResult:
-        """A row that has ended gets the info of its last step, and that of its reset is set aside."""
+        """Give a row that has ended the info of its last step, and keep its reset's in `reset_infos`."""
         self.reset_infos = {}
         for row in np.flatnonzero(batch.terminated | batch.truncated).tolist():
             after_reset = self.reset_infos[row] = batch.infos[row]
@@ -80,7 +80,8 @@ class SubprocVecEnv(VecEnv):
     def reset(self) -> Any:
         if self.waiting:
             self.step_wait()
-        seeds, options = self._seeds[:: self._width], self._options[:: self._width]
+        seeds = self._seeds[:: self._width]
+        options = self._options[:: self._width]
         observations, infos = self._envs.reset(seed=seeds, options=options)
         self.reset_infos = cast(Any, infos)
         self._reset_seeds()
@@ -116,7 +117,8 @@ class SubprocVecEnv(VecEnv):
 
     def _chosen(self, indices: VecEnvIndices) -> list[int]:
         chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
-        return [range(self.num_envs)[row] // self._width for row in chosen]  # They may be negative.
+        rows = range(self.num_envs)  # Indexing it resolves negative indices.
+        return [rows[row] // self._width for row in chosen]
 
     def has_attr(self, attr_name: str) -> bool:
         return all(self._envs.apply(functools.partial(sb3_calls.has, attr_name), None))

@@ -20,16 +20,19 @@ class Storage:
     module: Any = np
 
     def put(self, array: np.ndarray) -> Any:
-        """The result may share the memory of `array`."""
+        """Turn a NumPy array into one of this storage. The result may share the memory of `array`."""
         return array
 
     def get(self, array: Any) -> np.ndarray:
+        """Turn an array of this storage into a NumPy array, which may share its memory."""
         return array
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """Return an uninitialized array of this storage. `dtype` is NumPy's."""
         return np.empty(shape, dtype)
 
     def cast(self, array: Any, dtype: Any) -> Any:
+        """Return `array` with the NumPy `dtype`, without a copy if it has that already."""
         return array.astype(dtype, copy=False)
 
     def read(self, numbers: Sequence[Any]) -> list[float]:
@@ -37,9 +40,10 @@ class Storage:
         return [float(number) for number in numbers]
 
     def free_bytes(self) -> int:
+        """Return how much memory is free where this storage keeps its arrays."""
         return native.usable_memory()
 
     def put_batch(self, layout: Layout, batch: Any) -> Any:
-        """Leaves that have no fixed size stay as they are."""
+        """`put` each array of a batch. Leaves that have no fixed size stay as they are."""
         pairs = zip(layout.leaves, layout.split(batch))
         return layout.build([self.put(part) if isinstance(leaf, ArrayLeaf) else part for leaf, part in pairs])
