@@ -11,7 +11,8 @@ def core_limits(root: Path = _ROOT, own: Path = _OWN) -> Iterator[int]:
     for folder in _folders("cpu", root, own):
         words = _read(folder / "cpu.max", folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us").split()
         if len(words) == 2 and words[0].isdigit():
-            yield math.ceil(int(words[0]) / int(words[1]))
+            quota, period = words
+            yield math.ceil(int(quota) / int(period))
 
 
 def memory_left(root: Path = _ROOT, own: Path = _OWN) -> Iterator[int]:
@@ -36,7 +37,7 @@ def _folders(controller: str, root: Path, own: Path) -> Iterator[Path]:
 
 
 def _read(*paths: Path) -> str:
-    """The text of those that exist."""
+    """The joined text of the files that exist. Each version of cgroups has its own file names."""
     try:
         return " ".join(path.read_text() for path in paths if path.exists())
     except OSError:

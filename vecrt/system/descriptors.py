@@ -25,7 +25,7 @@ class Descriptor:
 
     @property
     def number(self) -> int:
-        """Under which a child finds it."""
+        """The number under which a child finds this descriptor."""
         return self.fd
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -39,7 +39,10 @@ from vecrt.system.posix import (  # noqa: F401
 
 START_METHODS = ("fork", "forkserver", "spawn")
 HAS_FUTEX = LENDS = True
-_MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
+_MADV_REMOVE = 9
+_MADV_POPULATE_WRITE = 23
+_MFD_CLOEXEC = 1
+_F_SETSIG = 10  # Conda's Python lacks `fcntl.F_SETSIG`.
 _FUTEX_CALLS = {"x86_64": "202", "aarch64": "98"}
 _FUTEX_PRIVATE = 128
 _keeping_gil = ctypes.PyDLL(None)
@@ -55,7 +58,7 @@ def usable_memory() -> int:
 
 
 def resident_bytes() -> int:
-    """In a new fork, psutil's way would copy 400 kB of pages."""
+    """Reads /proc directly: in a new fork, calling psutil would copy 400 kB of pages."""
     fd = os.open("/proc/self/statm", os.O_RDONLY)
     try:
         return int(os.read(fd, 256).split()[1]) * mmap.PAGESIZE
@@ -65,7 +68,7 @@ def resident_bytes() -> int:
 
 def shared_file() -> Descriptor:
     """In memory, and not limited by /dev/shm. Through libc, since conda's Python lacks `os.memfd_create`."""
-    fd = libc.memfd_create(b"vecrt", 1) if hasattr(libc, "memfd_create") else -1  # 1 closes it on exec.
+    fd = libc.memfd_create(b"vecrt", _MFD_CLOEXEC) if hasattr(libc, "memfd_create") else -1
     return Descriptor(fd) if fd >= 0 else posix.shared_file()
 
 
@@ -122,7 +125,7 @@ def join_tree(lifeline: Descriptor) -> int:
     posix.lead_group()
     try:
         fcntl.fcntl(lifeline.fd, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline.fd, 10, signal.SIGKILL)  # F_SETSIG, which conda's Python lacks.
+        fcntl.fcntl(lifeline.fd, _F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline.fd, fcntl.F_SETFL, os.O_ASYNC)
     except OSError:
         posix.join_tree(lifeline)
@@ -135,7 +138,8 @@ def handles_sigterm(pid: int) -> bool | None:
     with contextlib.suppress(OSError):
         lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
         if masks := [int(line.split()[1], 16) for line in lines if line.startswith((b"SigIgn", b"SigCgt"))]:
-            return any(mask >> signal.SIGTERM - 1 & 1 for mask in masks)
+            sigterm_bit = 1 << (signal.SIGTERM - 1)
+            return any(mask & sigterm_bit for mask in masks)
     return None
 
 
@@ -168,8 +172,12 @@ def is_deadlocked(pid: int) -> bool:
         calls = [path.read_text().split() for path in Path(f"/proc/{pid}/task").glob("*/syscall")]
     except OSError:
         return False
-    futex = _FUTEX_CALLS.get(platform.machine())
-    # The call's number, then its arguments: the word, the operation, the value and the timeout.
-    return bool(calls) and all(
-        call[0] == futex and int(call[2], 16) & _FUTEX_PRIVATE and call[4] == "0x0" for call in calls
-    )
+    return bool(calls) and all(map(_waits_for_own_thread, calls))
+
+
+def _waits_for_own_thread(call: list[str]) -> bool:
+    """Whether a thread's system call is a wait, with no timeout, on a futex private to its process."""
+    if call[0] != _FUTEX_CALLS.get(platform.machine()):
+        return False
+    _number, _word, operation, _value, timeout = call[:5]
+    return bool(int(operation, 16) & _FUTEX_PRIVATE) and timeout == "0x0"

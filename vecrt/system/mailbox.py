@@ -11,7 +11,7 @@ from vecrt.system import native
 
 _SMALLEST = 1 << 16
 _LARGE = 1 << 20
-_SHRINK_AFTER = 8
+_SHRINK_AFTER = 8  # After this many small messages in a row, a large mailbox frees its unused pages.
 
 
 class Mailbox:
@@ -43,7 +43,8 @@ class Mailbox:
         if len(view) > _LARGE:
             self._small_writes = self._small_writes + 1 if start < len(view) // 16 else 0
             if self._small_writes == _SHRINK_AFTER:
-                native.free_pages(np.asarray(view)[start + -start % mmap.PAGESIZE :])
+                next_page = start + (-start % mmap.PAGESIZE)
+                native.free_pages(np.asarray(view)[next_page:])
         return start
 
     def read(self, size: int) -> memoryview:

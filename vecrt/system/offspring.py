@@ -15,7 +15,8 @@ import psutil
 
 from vecrt.system import native, tags
 
-_FAMILY_SIZE = 1 << 24  # Of tags. Each env has two: its own, and that of a worker which starts with it.
+# How many tags a family has. Each env takes two: one for the worker whose first env it is, then its own.
+_FAMILY_SIZE = 1 << 24
 
 NO_CHILDREN, UNWATCHED, WATCHED = range(3)
 
@@ -39,21 +40,22 @@ class Family:
 
     def tag(self, env: int, is_env: bool) -> None:
         """In a worker: processes that start from now on are this env's, or else those of its worker."""
-        tag = self._first_tag + 2 * env + is_env
+        tag = self._first_tag + 2 * env + (1 if is_env else 0)
         if tag != self._tag:
             tags.set_tag(tag)
             self._tag = tag
 
     def note_children(self) -> None:
-        self.flag[0] = self.flag[0] or UNWATCHED
+        if self.flag[0] == NO_CHILDREN:
+            self.flag[0] = UNWATCHED
 
     def look_for_children(self) -> None:
-        """In a worker. Python does not tell of those that native code starts."""
-        if not self.flag[0] and native.has_had_children():
+        """In a worker. Ask the system, since Python does not report the children of native code."""
+        if self.flag[0] == NO_CHILDREN and native.has_had_children():
             self.note_children()
 
     def end_those_of_env(self, env: int, grace: float, sleep: Callable[[float], None]) -> None:
-        """In a worker. The helpers of `multiprocessing` stay, since all its envs share them."""
+        """In a worker: end an env's processes, except `multiprocessing`'s helpers, which all envs share."""
         self.look_for_children()
         tag = self._first_tag + 2 * env + 1
 
@@ -69,9 +71,13 @@ class Family:
         self._wait_and_end(lambda: self._find(wanted.__contains__), grace, time.sleep)
 
     def _find(self, is_wanted: Callable[[int], bool]) -> dict[int, int]:
-        found = tags.find(is_wanted) if self.flag[0] else {}
-        if self._sweeper:  # It has a tag if the caller has one, as a Ray actor does.
-            found.pop(self._sweeper[0].pid, None)
+        """The tags of the wanted processes, by process id."""
+        if self.flag[0] == NO_CHILDREN:
+            return {}
+        found = tags.find(is_wanted)
+        if self._sweeper:  # The sweeper has a tag if the caller has one, as a Ray actor does.
+            process, _ = self._sweeper
+            found.pop(process.pid, None)
         return found
 
     def _wait_and_end(
@@ -95,7 +101,8 @@ class Family:
         name = "a process"
         with contextlib.suppress(psutil.Error, OSError):
             name = psutil.Process(pid).name()
-        return f"{name} (pid {pid}) of {'' if is_env else 'the worker of '}env {env}"
+        owner = f"env {env}" if is_env else f"the worker of env {env}"
+        return f"{name} (pid {pid}) of {owner}"
 
     def keep_watch(self) -> None:
         """In the caller: start a small process that ends the family if the caller is killed.
@@ -134,7 +141,8 @@ class Family:
 def pipes_closed() -> Iterator[None]:
     """Close the inputs of the children whose `Popen` is dropped in this block, as the end of a process would.
 
-    That is how many a program learns that it should finish. `subprocess` keeps such objects, to reap them.
+    Many programs finish when their input closes. Dropping a `Popen` does not close it, because `subprocess`
+    keeps the object in order to reap the child.
     """
     earlier = set(getattr(subprocess, "_active", None) or ())
     yield

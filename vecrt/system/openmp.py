@@ -16,7 +16,8 @@ _LONGEST_GAP = 0.2  # Steps that are further apart than this lose little to spin
 _SHORTEST_HOLD = 0.005
 
 
-_search: tuple[int, threadpoolctl.ThreadpoolController] | None = None  # With the count of modules then.
+# The last search for math libraries: how many modules were imported then, and what it found.
+_search: tuple[int, threadpoolctl.ThreadpoolController] | None = None
 
 
 def thread_pools(is_fresh: bool = False) -> threadpoolctl.ThreadpoolController:
@@ -40,7 +41,7 @@ def prepare_fork() -> None:
 
 
 def limit_blas(threads: int) -> Callable[[], None]:
-    """For the time of several forks. Returns the function that undoes it.
+    """Limit OpenBLAS's threads while several workers are forked. Returns the function that undoes it.
 
     A child that sets its own limit makes OpenBLAS start a thread for each core, and those spin for 20 ms.
     """
@@ -57,7 +58,7 @@ def limit_blas(threads: int) -> Callable[[], None]:
 
 
 class SpinLimiter:
-    """Call `note_step` in each step.
+    """Keeps the caller's idle OpenMP threads from spinning on the workers' cores. Call `note_step` each step.
 
     An idle thread spins 300,000 times, but only 100 times while the runtime manages more threads than there
     are processors (its manual, under GOMP_SPINCOUNT). So a side thread runs one empty parallel region and
@@ -76,11 +77,13 @@ class SpinLimiter:
             return
         now = time.monotonic()
         gap, self._last = now - self._last, now
-        self._gap = max(gap, 0.9 * self._gap) if gap < _LONGEST_GAP else self._gap
+        if gap < _LONGEST_GAP:
+            self._gap = max(gap, 0.9 * self._gap)
         if self._holds or gap > _LONGEST_GAP:
             return
         if self._modules != len(sys.modules):  # An import may have loaded a runtime.
-            self._modules, self._runtimes = len(sys.modules), _runtimes() if self._is_wanted else []
+            self._modules = len(sys.modules)
+            self._runtimes = _runtimes() if self._is_wanted else []
         teams = [(each.dynlib, size) for each in self._runtimes if (size := each.get_num_threads()) > 1]
         if teams:
             _thread.start_new_thread(self._hold, (teams,))
@@ -93,7 +96,8 @@ class SpinLimiter:
                 nothing = ctypes.cast(library.omp_get_thread_num, ctypes.c_void_p)
                 library.GOMP_parallel(nothing, None, max(2, processors - size + 2), 0)
             while True:
-                time.sleep(hold := max(_SHORTEST_HOLD, 1.5 * self._gap))
+                hold = max(_SHORTEST_HOLD, 1.5 * self._gap)
+                time.sleep(hold)
                 if time.monotonic() - self._last > hold:
                     return
         finally:

@@ -51,7 +51,7 @@ def usable_memory() -> int:
 
 
 def resident_bytes() -> int:
-    """Of this process."""
+    """The resident memory of this process."""
     return psutil.Process().memory_info().rss
 
 
@@ -218,8 +218,9 @@ def allow_descriptors(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = psutil.Process().num_fds() + count + 128
     if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard < 0 else min(wanted, hard)  # A negative limit is no limit.
         with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def describe_limits() -> str:

@@ -13,20 +13,27 @@ URGENT = 1  # A reply with this bit ends a wait for every worker.
 
 # Each lane has a cache line of 64-bit cells; the first line is for the core's counters. A lane is busy
 # while it has been sent more orders than it has done. The tickets tell which of two orders came first.
-_LANES = 2  # Of each worker.
-_LINE = 8
-_SENT, _ORDER, _DONE, _REPLY, _SEEN, _TICKET, _TAKEN = range(7)
+_LANES = 2  # Lanes per worker.
+_LINE = 8  # Cells per cache line.
+_SENT = 0  # How many orders the caller has given.
+_ORDER = 1  # The word of the last order.
+_DONE = 2  # The value of _SENT when the worker last answered.
+_REPLY = 3  # The word of the last reply.
+_SEEN = 4  # The value of _SENT when the caller last collected a reply.
+_TICKET = 5  # The number of the last order, counted over all lanes.
+_TAKEN = 6  # The value of _SENT when the worker last took an order.
 _SPIN_SECONDS = 0.001
-_MOST_SKIPS, _FREE_MISSES = 1024, 2
+_MOST_SKIPS = 1024  # The most waits in a row that block without spinning first.
+_FREE_MISSES = 2  # How many spins in a row may be in vain before waits skip the spinning.
 _IS_WEAKLY_ORDERED = not sysconfig.get_platform().endswith(("x86_64", "amd64"))
 
 
 class Signals:
     """The caller uses `ring` and `collect`, and each of `count` workers `take` and `answer`.
 
-    This is the general form, on semaphores. With the compiled core on Linux those and `wake` are the
-    core's, on the same cells: there one system call wakes all workers, and only the last to finish wakes the
-    caller.
+    The methods here use semaphores and work everywhere. On Linux the compiled core replaces those four and
+    `wake`, and uses the same cells. With the core, one system call wakes all workers, and only the last
+    worker to finish wakes the caller.
     """
 
     def __init__(self, count: int, file: Any = None, semaphores: list[Any] | None = None) -> None:
@@ -35,7 +42,9 @@ class Signals:
         native.grow_file(self._file, size)
         page = native.map_file(self._file, size)
         self._cells = page.data.cast("q")[_LINE:]
-        self._skips, self._misses, self._penalty = 0, 0, 0.0
+        self._skips = 0  # How many of the next waits do not spin.
+        self._misses = 0  # How many spins in a row were in vain.
+        self._penalty = 0.0  # What `_skips` becomes when spinning next fails.
         self._tickets = 0
         self._is_woken = False
         if semaphores is None:
@@ -75,7 +84,8 @@ class Signals:
             for at in done:
                 cells[at + _SEEN] = cells[at + _SENT]
                 replies[at // _LINE] = word = cells[at + _REPLY]
-                every = every and not word & URGENT
+                if word & URGENT:
+                    every = False
                 owing.remove(at)
             if (replies and not every) or self._is_woken or monotonic() >= deadline:
                 break
@@ -121,9 +131,9 @@ class Signals:
     def _wait(self, semaphore: Any, timeout: float | None) -> bool:
         """Yield the core for a moment before blocking, since waking up costs more than a cheap env's step.
 
-        After each long wait that is skipped for four times as many waits as before, which leaves the cores to
-        a learner or another job. If nobody took the core, only a run of long waits counts: in a virtual
-        machine, sleepers wake late and so keep each other asleep.
+        After a long wait the next waits skip this spinning, four times as many after each long wait, which
+        leaves the cores to a learner or another job. If nobody took the core, only a run of long waits
+        counts: in a virtual machine, sleepers wake late and so keep each other asleep.
         """
         if (taken := semaphore.take(0)) or timeout == 0:
             return taken
@@ -139,7 +149,8 @@ class Signals:
         else:
             self._misses += 1
             if self._misses > _FREE_MISSES or after - before >= _SPIN_SECONDS / 2:
-                self._skips, self._penalty = int(self._penalty), min(4 * self._penalty + 1, _MOST_SKIPS)
+                self._skips = int(self._penalty)
+                self._penalty = min(4 * self._penalty + 1, _MOST_SKIPS)
         return taken or semaphore.take(timeout)
 
     def owing(self) -> list[int]:

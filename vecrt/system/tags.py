@@ -69,7 +69,7 @@ def _find_variables(is_wanted: Callable[[int], bool]) -> dict[int, int]:
 
 
 def kill(search: Callable[[], dict[int, int]]) -> None:
-    """Until `search` finds none, since they may start others, and hold their ports until they are gone."""
+    """Kill until `search` finds nothing: a process may start others, and holds its ports until it is gone."""
     deadline = time.monotonic() + _MOST_SECONDS
     while (found := search()) and time.monotonic() < deadline:
         for pid in found:
@@ -80,4 +80,5 @@ def kill(search: Callable[[], dict[int, int]]) -> None:
 
 if __name__ == "__main__":
     os.read(0, 1)
-    kill(lambda: find(range(int(sys.argv[1]), int(sys.argv[2])).__contains__))
+    family_tags = range(int(sys.argv[1]), int(sys.argv[2]))
+    kill(lambda: find(lambda tag: tag in family_tags))

@@ -29,10 +29,18 @@ HAS_FUTEX = LENDS = False
 JOB_SIGNALS = (signal.SIGINT, signal.SIGBREAK)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGBREAK)
 
-_INFINITE, _SYNCHRONIZE, _EVENT_MODIFY_STATE, _SAME_ACCESS = 0xFFFFFFFF, 0x100000, 2, 2
-_PAGE_READWRITE, _FILE_MAP_COPY, _FILE_MAP_WRITE = 4, 1, 2
-_EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE = 9, 0x2000
-_NO_CRASH_DIALOGS, _ONLY_ONCE = 3, 8
+_INFINITE = 0xFFFFFFFF
+_SYNCHRONIZE = 0x100000
+_EVENT_MODIFY_STATE = 2
+_SAME_ACCESS = 2
+_PAGE_READWRITE = 4
+_FILE_MAP_COPY = 1
+_FILE_MAP_WRITE = 2
+_EXTENDED_LIMITS = 9
+_LIMIT_FLAGS = 4  # The index of `LimitFlags` among the DWORDs of the extended limits.
+_KILL_ON_JOB_CLOSE = 0x2000
+_NO_CRASH_DIALOGS = 3
+_ONLY_ONCE = 8
 _CRASHES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow", 0xC0000409: "an abort"}
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -40,7 +48,7 @@ _spawning = threading.Lock()
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:
-    """A call that returns 0 when it fails."""
+    """Bind a function of kernel32 that returns 0 when it fails, so that it raises instead."""
 
     def check(value: Any, *_: Any) -> Any:
         if not value:
@@ -172,7 +180,7 @@ class Tree:
     def __init__(self) -> None:
         self.lifeline = _Handle(_create_job(None, None))
         limits = (DWORD * (36 if sys.maxsize > 2**32 else 28))()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION.
-        limits[4] = _KILL_ON_JOB_CLOSE
+        limits[_LIMIT_FLAGS] = _KILL_ON_JOB_CLOSE
         _limit_job(self.lifeline.number, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
 
     def started(self, pid: int) -> None:
@@ -192,8 +200,8 @@ def join_tree(lifeline: _Handle) -> int:
 
 
 def hold_signals(numbers: Sequence[int] = JOB_SIGNALS) -> Callable[[], Any]:
-    """A child in a new process group starts deaf to Ctrl-C."""
-    return dict
+    """There is nothing to hold or to undo: a child in a new process group starts deaf to Ctrl-C."""
+    return _nothing
 
 
 def take_signals(terminated: Callable[[], None]) -> None:
