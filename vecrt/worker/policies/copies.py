@@ -41,9 +41,12 @@ class PolicyCopy:
             self._patches += patches
         for owner, names in unpickler.load():  # What the caller has deleted since the worker started.
             gone = [name for name in vars(owner).keys() - names if not name.startswith("__")]
-            self._patches += [(owner, x, _ABSENT) for x in gone if not isinstance(vars(owner)[x], ModuleType)]
+            for name in gone:
+                if not isinstance(vars(owner)[name], ModuleType):
+                    self._patches.append((owner, name, _ABSENT))
         self._modes: TorchModes | None = unpickler.load()
-        self._context: tuple[Context, ...] | None = None  # Of its first call, if it takes one.
+        # None until the first call. Then the context of that call, or () if the policy takes none.
+        self._context: tuple[Context, ...] | None = None
         self._digest_before = self._digest()
 
     def runnable(self) -> AnyPolicy:
@@ -89,7 +92,8 @@ class PolicyCopy:
             with generators.global_generators_put_back():
                 answer = each.act(*copy.deepcopy((observations, *self._context)))
             digests.append(each._digest(answer))
-        if digests[0] is None or digests[0] != digests[1]:
+        used_digest, new_digest = digests
+        if used_digest is None or used_digest != new_digest:
             raise RuntimeError(_CHANGED)
 
     def _digest(self, answer: Any = None) -> bytes | None:
@@ -138,16 +142,15 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return (
-            functools.partial(_make_generator, self._stream, self._made)
-            if found is generators.make_generator
-            else found
-        )
+        if found is generators.make_generator:
+            return functools.partial(_make_generator, self._stream, self._made)
+        return found
 
 
 def _make_generator(stream: tuple[int, ...], made: list[Any], seed: generators.Seed) -> Any:
-    made.append(generators.make_generator(seed, stream))
-    return made[-1]
+    generator = generators.make_generator(seed, stream)
+    made.append(generator)
+    return generator
 
 
 class _Digester(pickling.Pickler):

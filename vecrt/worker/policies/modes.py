@@ -11,7 +11,7 @@ class TorchModes(NamedTuple):
 
     @classmethod
     def capture(cls) -> "TorchModes | None":
-        """Returns None if they are the usual ones."""
+        """Returns None if the modes are torch's defaults."""
         torch = sys.modules.get("torch")
         if torch is None or not hasattr(torch, "get_autocast_dtype"):
             return None

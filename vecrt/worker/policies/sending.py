@@ -37,8 +37,10 @@ _LOOKS_UP_NAMES = {"getattr", "vars", "globals", "__dict__"}  # Such code may re
 def dumps(policy: Any) -> bytes:
     """Return several pickles in a row.
 
-    They are of the policy, of lists of patches that end with an empty one, of each patched class or module
-    with the names that it has, and of the torch modes.
+    1. The policy.
+    2. Lists of patches, up to an empty list.
+    3. Each patched class or module, with the names that it has.
+    4. The torch modes.
     """
     try:
         return _Sender(policy, tries_first=False).dump_all()
@@ -98,10 +100,12 @@ class _Sender(pickling.Pickler):
 
     def _reduce_function(self, function: FunctionType) -> Any:
         variants = getattr(function, "registry", None) if hasattr(function, "dispatch") else None
-        for each in [function] if variants is None else variants.values():
+        implementations = [function] if variants is None else variants.values()
+        for each in implementations:
             if isinstance(each, FunctionType):
                 self._note_code(each.__code__, each.__globals__.get("__package__"))
-        if variants is None and "globals" not in _names_in(function.__code__)[0]:
+        names, _ = _names_in(function.__code__)
+        if variants is None and "globals" not in names:
             reduced = self._dynamic_function_reduce(function)
             _, slots = reduced[2]
             slots["__annotations__"] = {}  # The policy does not read the classes that they name.
@@ -128,7 +132,8 @@ class _Sender(pickling.Pickler):
             for name, value in list(vars(owner).items()):
                 if (id(owner), name) not in self._patched and self._may_be_read(owner, name, value):
                     self._patched.add((id(owner), name))
-                    yield owner, name, self._tried(owner, name, value) if self._tries_first else value
+                    sent = self._tried(owner, name, value) if self._tries_first else value
+                    yield owner, name, sent
 
     def _may_be_read(self, owner: type | ModuleType, name: str, value: Any) -> bool:
         if isinstance(owner, ModuleType):
@@ -202,6 +207,7 @@ def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The names that a function has, and the modules that it imports. Relative ones keep their dots."""
     names, imports = set(code.co_names), set()
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    # An import's level, which is its number of dots, is loaded two instructions before its name.
     for level, instruction in zip(instructions, instructions[2:]):
         if instruction.opname == "IMPORT_NAME":
             imports.add("." * level.argval + instruction.argval)

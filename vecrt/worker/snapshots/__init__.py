@@ -18,7 +18,7 @@ from vecrt.worker.snapshots import contents, loading, migrations, paths, saving
 from vecrt.worker.snapshots.outside import Outsides
 from vecrt.worker.surroundings import Surroundings
 
-_FORMAT = b"2"  # The first byte of the data. Those of vecrt 0.2 start as any pickle does.
+_FORMAT = b"2"  # The first byte of the data. Snapshots of vecrt 0.2 start as any pickle does.
 _RECORDED = ("state", "last", "finished", "restarted", "seed", "is_blank")
 _BESIDE_HOOKS = ("_np_random", "_np_random_seed")
 
@@ -55,7 +55,7 @@ def _form(space: Any) -> str:
 
 
 class Snapshots:
-    """Takes and restores those of one worker's envs. The env's `surroundings` must have been entered."""
+    """Takes and restores the snapshots of one worker's envs. Enter the env's `surroundings` first."""
 
     def __init__(self, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
@@ -82,8 +82,14 @@ class Snapshots:
         fields = {name: getattr(record, name) for name in _RECORDED}
         fields["infos"] = records.renumbered(record.infos, -record.row)
         classes = [(type(layer).__module__, type(layer).__qualname__) for layer in chain]
-        parts = classes, by_hooks, self._save(record, chain, states), self._surroundings.save(), rows, fields
-        return Snapshot(signature(record.kind), _FORMAT + pickling.dumps_reply(parts), None if hooked else {})
+        saved_states = self._save(record, chain, states)
+        surroundings = self._surroundings.save()
+        parts = classes, by_hooks, saved_states, surroundings, rows, fields
+        return Snapshot(
+            signature=signature(record.kind),
+            data=_FORMAT + pickling.dumps_reply(parts),
+            attributes=None if hooked else {},
+        )
 
     def _save(self, record: Record, chain: list[Any], value: Any, hooked: Any = None) -> bytes:
         """`value` is from the hook of the layer `hooked`, or else the states of all layers."""
@@ -134,9 +140,9 @@ class Snapshots:
                 continue
             # A window that was opened since stays open.
             handles = {
-                name: x
-                for name, x in vars(layer).items()
-                if variables.get(name) is None and saving.is_handle(x)
+                name: value
+                for name, value in vars(layer).items()
+                if variables.get(name) is None and saving.is_handle(value)
             }
             contents.put(layer, (variables | handles, slots))
 
@@ -146,7 +152,8 @@ def _put_classes(chain: list[Any], names: list[tuple[str, str]]) -> None:
     for layer, (module, name) in zip(chain, names):
         if type(layer).__name__ != name.rpartition(".")[2]:
             bases = [base for base in type(layer).__mro__ if base.__qualname__ == name]
-            if not (found := loading.find_by_name(module, name) or next(iter(bases), None)):
+            found = loading.find_by_name(module, name) or next(iter(bases), None)
+            if not found:
                 raise ValueError(
                     f"this is a state of {name}, but the env has become a {type(layer).__name__}"
                 )
@@ -162,7 +169,10 @@ def _state_of(layer: Any, has_hooks: bool) -> tuple[dict[str, Any], dict[str, An
 
 
 def _held_by_hooks(chain: list[Any]) -> dict[int, paths.Path]:
-    """Of the innermost layers only. What a wrapper with hooks holds may well be the env's own."""
+    """By id, the paths of the objects that layers with hooks hold.
+
+    Only the innermost layers count, since what a wrapper with hooks holds may well be the env's own.
+    """
     held: dict[int, paths.Path] = {}
     for place in reversed(range(len(chain))):
         if not contents.has_hooks(chain[place]):

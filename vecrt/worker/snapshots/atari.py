@@ -1,8 +1,9 @@
-"""The Atari emulator, whose own state leaves out the action that may stick, the screen, and the video chip's
-buffers, its place in a frame that is not finished, and the shapes that it is drawing.
+"""Saving and restoring the Atari emulator.
 
-It has no calls for those. So they are read and written in its memory, at places that are found and checked
-once, in another emulator that is given a known action.
+The emulator's own state leaves out the action that may stick, the screen, and parts of the video chip: its
+buffers, its place in a frame that is not finished, and the shapes that it is drawing. There are no calls for
+these parts. So they are read and written in the emulator's memory, at places that are found and checked once,
+in another emulator that is given a known action.
 """
 
 import ctypes
@@ -117,19 +118,29 @@ def _find_places() -> _Places | None:
         sticky = memory.find(struct.pack("iif", 1, 18, 0.7312))  # 18 is the second player's no-op.
         screen = memory.rfind(struct.pack("ii", *pixels.shape), 0, max(sticky, 0))
         chip = _read(_follow(id(other), to_chip, _read), 1024)
-        if screen < 0 or len(chip) < 1024 or (masks := _find_masks(chip)) < 0:
+        if screen < 0 or len(chip) < 1024:
+            continue
+        masks = _find_masks(chip)
+        if masks < 0:
             continue
         _, _, start, end = _SCREEN.unpack_from(memory, screen)
         _, frame, last_frame, next_pixel = _CHIP.unpack_from(chip, _CHIP_OFFSET)
         is_shown = all(_read(each, pixels.size) == pixels.tobytes() for each in (start, frame, last_frame))
         if is_shown and end - start == pixels.size and 0 <= next_pixel - frame <= pixels.size:
             build = hashlib.sha256(Path(ale._ale_py.__file__).read_bytes()).digest()
-            return _Places(to_environment, to_chip, sticky, screen, masks - _CHIP_OFFSET, build)
+            return _Places(
+                to_environment=to_environment,
+                to_chip=to_chip,
+                sticky=sticky,
+                screen=screen,
+                masks=masks - _CHIP_OFFSET,
+                build=build,
+            )
     return None
 
 
 def _find_masks(chip: bytes) -> int:
-    """They are the only six pointers in a row that lead into the library, as the chip's first does."""
+    """The masks are the only six pointers in a row that lead into the library, like the chip's first one."""
     library, *others = (pointer for (pointer,) in _POINTER.iter_unpack(chip))
     is_near = bytes(abs(pointer - library) < 1 << 24 for pointer in others)
     first = is_near.find(b"\1" * 6)

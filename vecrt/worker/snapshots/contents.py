@@ -2,6 +2,7 @@
 
 import random
 from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from types import CellType
 from typing import Any
 
@@ -21,9 +22,8 @@ def has_hooks(value: Any) -> bool:
 def has_native_state(kind: type) -> bool:
     """Whether its instances hold more than their attributes."""
     for base in kind.__mro__[:-1]:
-        is_bound = (
-            type(base).__module__ in ("pybind11_builtins", "nanobind") and base.__module__ != kind.__module__
-        )
+        has_binding_metaclass = type(base).__module__ in ("pybind11_builtins", "nanobind")
+        is_bound = has_binding_metaclass and base.__module__ != kind.__module__
         is_built_in = type(vars(base).get("__new__")) is type(len)
         if (is_bound or is_built_in) and base.__name__ not in ("Generic", "SimpleNamespace"):
             return True
@@ -51,6 +51,17 @@ def blank_for(value: Any) -> tuple[Any, ...]:
     if kind is CellType:
         return (make_cell,)
     return (kind,) if is_known(value) else (make_instance, kind)
+
+
+def reduce_in_two_steps(
+    make: Callable[..., Any], arguments: tuple[Any, ...], state: Any, fill: Callable[[Any, Any], None]
+) -> tuple[Any, ...]:
+    """What a reducer returns so that loading calls `made = make(*arguments)`, then `fill(made, state)`.
+
+    The object exists before its state is loaded, so the state may refer back to it.
+    """
+    list_items = dict_items = None
+    return make, arguments, state, list_items, dict_items, fill
 
 
 def take(value: Any) -> Any:
@@ -81,8 +92,9 @@ def put(value: Any, contents: Any) -> None:
     elif kind is np.random.RandomState:
         value.set_state(contents)
     elif kind is CellType:
-        if contents[0] is not Absent:
-            value.cell_contents = contents[0]
+        (held,) = contents
+        if held is not Absent:
+            value.cell_contents = held
     elif kind is set:
         if value != set(contents):  # Filling it again may change its order.
             value.clear()
@@ -111,7 +123,7 @@ def _put_attributes(value: Any, variables: dict[str, Any], slots: dict[str, Any]
 
 
 def make_instance(kind: type) -> Any:
-    """With none of its own code, which may do more than allocate."""
+    """Make a blank instance without running the class's own code, which may do more than allocate."""
     return kind() if kind.__name__ == "SimpleNamespace" else object.__new__(kind)
 
 

@@ -17,7 +17,8 @@ import numpy as np
 from vecrt.batching import pickling
 from vecrt.worker.snapshots import atari, contents, outside, paths, physics, surfaces
 
-CONTEXT = object()  # In a pickle it stands for the `Loader`, and the places of the layers stand for those.
+# A `Saver` writes CONTEXT as CONTEXT_ID, which loads as the `Loader`. It writes each layer as its place.
+CONTEXT = object()
 CONTEXT_ID = -1
 _MISSING = object()
 
@@ -35,7 +36,7 @@ class Loader(pickle.Unpickler):
         return self if stand_in == CONTEXT_ID else self.layers[stand_in]
 
     def apply_changes(self) -> None:
-        """To the simulators and constants that the state refers to."""
+        """Change the simulators and constants that the state refers to. Loading leaves them untouched."""
         while self.changes:
             self.changes.pop(0)()
 
@@ -55,11 +56,11 @@ class Loader(pickle.Unpickler):
             return _MISSING
 
     def name(self, path: paths.Path) -> str:
-        return type(self.layers[path[0][1]]).__name__ + paths.spell(path[1:])
+        return paths.spell_from_layer(self.layers, path)
 
 
 def pack(path: Any) -> bytes:
-    """By itself, since a `Saver` would look up each of its parts."""
+    """Pickle a path by itself, since a `Saver` would look up each of its parts."""
     return pickle.dumps(path)
 
 
@@ -77,7 +78,8 @@ def find_by_name(module: str, name: str) -> Any:
 def same(loader: Loader, place: bytes, kind: str) -> Any:
     found = loader.find_outside(place)
     if found is _MISSING or type(found).__name__ != kind:
-        where = paths.spell(pickle.loads(place)[1])
+        _, path = pickle.loads(place)
+        where = paths.spell(path)
         raise ValueError(
             f"this state holds a {kind} that this env's code or factory does not have, at {where}"
         )
@@ -97,9 +99,9 @@ def same_if_equal(loader: Loader, place: bytes, parts: bytes | list[Any]) -> Any
 
 
 def _is_same_item(first: Any, second: Any) -> bool:
-    return first is second or (
-        type(first) is type(second) and isinstance(first, paths.ATOMS) and first == second
-    )
+    if first is second:
+        return True
+    return type(first) is type(second) and isinstance(first, paths.ATOMS) and first == second
 
 
 def same_or_blank(loader: Loader, place: bytes, form: tuple[str, Any], blank: tuple[Any, ...]) -> Any:
@@ -202,8 +204,10 @@ def resident(loader: Loader, place: bytes, kind: str, is_handle: bool, saved: An
         loader.changes.append(functools.partial(call_hook, found, saved, loader.layers, loader.factory))
     elif atari.is_emulator(found):
         loader.changes.append(functools.partial(atari.restore, found, saved))
-    elif surfaces.is_surface(found) and found.get_size() == saved[0]:
-        loader.changes.append(functools.partial(surfaces.put_pixels, found, saved[1]))
+    elif surfaces.is_surface(found):
+        size, pixels = saved
+        if found.get_size() == size:
+            loader.changes.append(functools.partial(surfaces.put_pixels, found, pixels))
     return found
 
 

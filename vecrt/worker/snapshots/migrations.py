@@ -20,9 +20,9 @@ def restore(layers: list[Any], data: bytes) -> tuple[Rows, dict[str, Any]]:
             return layers[place]
 
         def find_class(self, module: str, name: str) -> Any:
-            return (
-                Rows if (module, name) == ("vecrt.worker.board", "Rows") else super().find_class(module, name)
-            )
+            if (module, name) == ("vecrt.worker.board", "Rows"):  # Where vecrt 0.2 had this class.
+                return Rows
+            return super().find_class(module, name)
 
     unpickler = Unpickler(io.BytesIO(data))
     states = [unpickler.load() for _ in layers]
@@ -50,14 +50,19 @@ def _was_left_out(name: str, value: Any) -> bool:
 def _fields(
     rows: Rows, ended: bool, last: Rows | None, restarted: Any, seed: int | None, is_blank: bool
 ) -> dict[str, Any]:
-    """Those of the env's record. This also gives `rows` its events."""
+    """The fields of the env's record. This also gives `rows` its events."""
     columns = rows.columns
     has_agent_rows = "alive" in columns and "agent terminated" not in columns
     idle = ~columns["alive"] if has_agent_rows else columns["ended"]
     columns["events"] = idle * np.uint8(events.LASTING)
-    state = EnvState.RUNNING if last is None else EnvState.LOST
+    if ended:
+        state = EnvState.ENDED
+    elif last is None:
+        state = EnvState.RUNNING
+    else:
+        state = EnvState.LOST
     return {
-        "state": EnvState.ENDED if ended else state,
+        "state": state,
         "last": None if last is None else rows,
         "finished": None,
         "restarted": None if restarted is False else np.broadcast_to(restarted, idle.shape),

@@ -30,6 +30,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CONTAINERS = (dict, list, tuple, deque)
 _LOOKS_THROUGH = (*_CONTAINERS, np.ndarray, memoryview, functools.partial, MethodType, CellType)
 _PLAIN = (SimpleNamespace, Space)
+_ENV_CLASSES = ("Env", "ParallelEnv", "AECEnv", "VectorEnv")
 _CACHED_FUNCTION: Any = type(functools.cache(print))
 _METHOD_PARTS = {
     classmethod: ("__func__",),
@@ -93,11 +94,8 @@ class Outside:
 
     def _visit(self, value: Any, root: int, path: Path, is_constant: bool) -> None:
         is_constant = is_constant or isinstance(value, type) or is_between_processes(value)
-        if (
-            isinstance(value, ModuleType)
-            or id(value) in self._earlier
-            or (id(value), is_constant) in self._visited
-        ):
+        is_visited = (id(value), is_constant) in self._visited
+        if isinstance(value, ModuleType) or id(value) in self._earlier or is_visited:
             return
         if isinstance(value, paths.ATOMS) and not (type(value) is str and _is_in_capitals(path)):
             return
@@ -129,23 +127,26 @@ class Outside:
         elif type(value) is _CACHED_FUNCTION:
             yield from _parts_of_cache(value)
         elif type(value) in _METHOD_PARTS:
-            yield from (((("attribute", name),), getattr(value, name)) for name in _METHOD_PARTS[type(value)])
+            for name in _METHOD_PARTS[type(value)]:
+                yield (("attribute", name),), getattr(value, name)
         elif isinstance(value, _LOOKS_THROUGH) or is_between_processes(value):
             yield from self._parts_of_container(value, needs_capitals)
         elif self._may_enter(type(value)) or isinstance(value, _PLAIN) or type(value).__name__ == "Namespace":
-            if not any(
-                base.__name__ in ("Env", "ParallelEnv", "AECEnv", "VectorEnv") for base in type(value).__mro__
-            ):
+            is_env = any(base.__name__ in _ENV_CLASSES for base in type(value).__mro__)
+            if not is_env:
                 self.plain.add(id(value))
-                yield from (((step,), item) for step, item in paths.steps_from(value))
+                for step, item in paths.steps_from(value):
+                    yield (step,), item
             yield (("attribute", "__class__"),), type(value)
 
     def _parts_of_container(self, value: Any, needs_capitals: bool) -> Iterator[tuple[Path, Any]]:
         guard: Path = ()
         if isinstance(value, _CONTAINERS) or (isinstance(value, np.ndarray) and value.dtype == object):
-            if (value.size if isinstance(value, np.ndarray) else len(value)) > _MOST_ITEMS:
+            count = value.size if isinstance(value, np.ndarray) else len(value)
+            if count > _MOST_ITEMS:
                 return
-        if isinstance(value, list | deque) or (isinstance(value, dict) and set(map(type, value)) - {str}):
+        has_unnamed_keys = isinstance(value, dict) and any(type(key) is not str for key in value)
+        if isinstance(value, list | deque) or has_unnamed_keys:
             if needs_capitals:
                 return
             guard = (("length", len(value)),)
@@ -161,7 +162,8 @@ class Outside:
             yield (("attribute", "__bases__"), ("item", position)), base
 
     def _parts_of_function(self, function: FunctionType) -> Iterator[tuple[Path, Any]]:
-        yield from (((step,), item) for step, item in paths.steps_from(function))
+        for step, item in paths.steps_from(function):
+            yield (step,), item
         if not self._may_enter(function):
             return
         names = _names_in(function.__code__)
@@ -205,7 +207,7 @@ def _names_in(code: CodeType) -> list[str]:
 
 
 class Outsides:
-    """Those of one worker. Its envs mostly have the same classes, and share a search."""
+    """The `Outside` searches of one worker. Its envs mostly have the same classes, and share a search."""
 
     def __init__(self) -> None:
         self._early: dict[tuple[type, ...], Outside] = {}
@@ -217,11 +219,12 @@ class Outsides:
             self._early[classes] = Outside(dict(enumerate(classes)), is_late=False)
 
     def of(self, layers: Sequence[Any], factory: Any) -> list[Outside]:
-        """The first of these that has found an object counts."""
+        """The searches for one env. If several have found an object, the first in the list counts."""
         classes = tuple(map(type, layers))
         if classes not in self._late:
             self._late[classes] = Outside(dict(enumerate(classes)), is_late=True)
         early = [self._early[classes]] if classes in self._early else []
         if id(factory) not in self._late:
-            self._late[id(factory)] = Outside({FACTORY: factory}, True, early[0].found if early else ())
+            found_early: Container[int] = early[0].found if early else ()
+            self._late[id(factory)] = Outside({FACTORY: factory}, is_late=True, earlier=found_early)
         return [*early, self._late[classes], self._late[id(factory)]]

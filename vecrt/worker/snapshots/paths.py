@@ -28,7 +28,7 @@ _REFERENCES: dict[type, tuple[str, ...]] = {
 
 
 def package_of(code: Any) -> str:
-    """Of a class or function. Those of some native libraries have no module."""
+    """The top-level package of a class or function. In some native libraries they have no module."""
     module = getattr(code, "__module__", None)
     return module.partition(".")[0] if isinstance(module, str) else ""
 
@@ -80,7 +80,7 @@ def steps_from(value: Any) -> Iterator[tuple[Step, Any]]:
 
 
 def follow(value: Any, path: Path) -> Any:
-    """Raises `LookupError` where the path ends early. The step "length" only checks a container's."""
+    """Raises `LookupError` where the path ends early. The step "length" only checks a container's length."""
     for how, where in path:
         try:
             if how == "attribute":
@@ -115,6 +115,12 @@ def spell(path: Path) -> str:
     return "".join(forms.get(how, "[<entry {}>]").format(where) for how, where in path)
 
 
+def spell_from_layer(layers: Sequence[Any], path: Path) -> str:
+    """Spell a path whose first step picks one of `layers`: `MyEnv.bodies[2].shape`."""
+    _, place = path[0]
+    return type(layers[place]).__name__ + spell(path[1:])
+
+
 class Search:
     """Finds the shortest path from a list of layers to what they hold. It looks only as far as it has to."""
 
@@ -139,7 +145,10 @@ class Search:
     def path_to(self, value: Any) -> Path | None:
         while id(value) not in self._found and self._unvisited:
             self._visit_next()
-        return self._found[id(value)][1] if id(value) in self._found else None
+        if id(value) not in self._found:
+            return None
+        _, path = self._found[id(value)]
+        return path
 
     def everything(self) -> list[Any]:
         while self._unvisited:
@@ -155,4 +164,4 @@ class Search:
 
     def name(self, value: Any) -> str | None:
         path = self.path_to(value)
-        return None if path is None else type(self._layers[path[0][1]]).__name__ + spell(path[1:])
+        return None if path is None else spell_from_layer(self._layers, path)

@@ -42,8 +42,9 @@ def restore(target: Any, saved: Any) -> None:
     import mujoco
 
     own, other = (target.model, saved.model) if _is_data(target) else (target, saved)
-    for pair in (own, other), (own.opt, other.opt), (own.stat, other.stat):
-        _copy_numbers(*pair)
+    _copy_numbers(own, other)
+    _copy_numbers(own.opt, other.opt)
+    _copy_numbers(own.stat, other.stat)
     if _is_data(target):
         mujoco.mj_copyData(target, own, saved)
 
@@ -57,7 +58,8 @@ def _fields(struct: Any) -> Iterator[tuple[str, property, Any]]:
 def _copy_numbers(target: Any, source: Any) -> None:
     for name, field, value in _fields(source):
         if isinstance(value, np.ndarray) and value.size and value.flags.writeable:
-            if value.shape != (own := getattr(target, name)).shape:
+            own = getattr(target, name)
+            if value.shape != own.shape:
                 raise ValueError(
                     f"this state is of another MuJoCo model: its {name} has the shape {value.shape}"
                 )
@@ -88,7 +90,7 @@ def find_member(value: Any, simulations: list[Any]) -> Recipe | None:
 
 
 def list_arrays(simulations: list[Any]) -> list[tuple[int, int, Recipe]]:
-    """Where each of their arrays starts and ends."""
+    """For each array of the simulations: the addresses of its start and end, and how to get it again."""
     found = []
     for owner in simulations:
         structs = [(owner, owner)]

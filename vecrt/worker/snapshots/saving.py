@@ -33,7 +33,8 @@ def _count_references(value: Any) -> int:
     return sys.getrefcount(variables)
 
 
-_UNSHARED_COUNT = _count_references(Refusal(None, ""))  # Of a `__dict__` that only its object holds.
+# The reference count of a `__dict__` that only its object holds.
+_UNSHARED_COUNT = _count_references(Refusal(None, ""))
 
 
 class Saver(pickling.Pickler):
@@ -43,7 +44,7 @@ class Saver(pickling.Pickler):
     paths. Without it, as for the value of a hook, they are copied.
 
     Attributes:
-        hooked: By id, the paths of what layers with hooks hold. It is for those to restore.
+        hooked: By id, the paths of what layers with hooks hold. Their hooks restore these objects.
         last: The object that was met last, which after an error is the one at fault.
     """
 
@@ -104,7 +105,7 @@ class Saver(pickling.Pickler):
         return None
 
     def _for_outside(self, value: Any) -> Recipe | None:
-        """What it holds goes along, since the env may change that as it does the rest of its state."""
+        """Stand in for an object outside the env. Its contents are saved too, as the env may change them."""
         if isinstance(value, type | FunctionType | enum.Enum) or self._is_resident(value):
             return None
         address = self._address_of(value)
@@ -115,17 +116,20 @@ class Saver(pickling.Pickler):
             return Recipe(loading.same_if_equal, (CONTEXT, place, value.encode(errors="surrogatepass")))
         if isinstance(value, tuple):
             return Recipe(loading.same_if_equal, (CONTEXT, place, [type(value), *value]))
-        is_plain = any(id(value) in each.plain for each in self._outsides) and not contents.has_native_state(
-            type(value)
-        )
+        was_searched = any(id(value) in each.plain for each in self._outsides)
+        is_plain = was_searched and not contents.has_native_state(type(value))
         is_namespace = type(value) is dict and "__builtins__" in value
         if outside.is_between_processes(value) or is_namespace or not (is_plain or contents.is_known(value)):
             return Recipe(loading.same, (CONTEXT, place, type(value).__name__))
-        form = type(value).__name__, value.shape if type(value) is np.ndarray else None
-        arguments = CONTEXT, place, form, contents.blank_for(value)
-        return Recipe(
-            loading.same_or_blank, arguments, (CONTEXT, contents.take(value)), None, None, loading.fill
+        shape = value.shape if type(value) is np.ndarray else None
+        form = type(value).__name__, shape
+        reduced = contents.reduce_in_two_steps(
+            make=loading.same_or_blank,
+            arguments=(CONTEXT, place, form, contents.blank_for(value)),
+            state=(CONTEXT, contents.take(value)),
+            fill=loading.fill,
         )
+        return Recipe(*reduced)
 
     def _for_hooked(self, value: Any) -> Recipe:
         try:
@@ -162,7 +166,9 @@ class Saver(pickling.Pickler):
             return surfaces.reduce(value)
         if any(base.__name__ == "EzPickle" for base in kind.__mro__):
             # Its own pickle would be a new env.
-            return contents.make_instance, (kind,), contents.take(value), None, None, contents.put
+            return contents.reduce_in_two_steps(
+                make=contents.make_instance, arguments=(kind,), state=contents.take(value), fill=contents.put
+            )
         return self._reduce_instance(value)
 
     def _reduce_instance(self, value: Any) -> Any:
@@ -172,16 +178,15 @@ class Saver(pickling.Pickler):
             return super().reducer_override(value)
         is_aliased = variables is value or sys.getrefcount(variables) > _UNSHARED_COUNT
         is_left_out = isinstance(value, Counter) and type(value).__reduce__ is Counter.__reduce__
-        if (
-            not (is_aliased or is_left_out)
-            or hasattr(type(value), "__setstate__")
-            or paths.slot_names(type(value))
-        ):
+        if not (is_aliased or is_left_out):
+            return super().reducer_override(value)
+        if hasattr(type(value), "__setstate__") or paths.slot_names(type(value)):
             return super().reducer_override(value)
         reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(reduced, str) or isinstance(value, enum.Enum | ModuleType):
             return super().reducer_override(value)
-        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        padded = (*reduced, None, None, None)  # All but the first two parts are optional.
+        make, arguments, state, items, pairs = padded[:5]
         if not is_left_out and (not isinstance(state, dict) or state.keys() != variables.keys()):
             return reduced
         return make, arguments, variables, items, pairs, contents.use_as_variables
@@ -189,7 +194,9 @@ class Saver(pickling.Pickler):
     def _reduce_built_in(self, value: Any) -> Any:
         kind = type(value)
         if kind is CellType:
-            return contents.make_cell, (), contents.take(value), None, None, contents.put
+            return contents.reduce_in_two_steps(
+                make=contents.make_cell, arguments=(), state=contents.take(value), fill=contents.put
+            )
         if kind in _DICT_VIEWS:
             return physics.call_member, (gc.get_referents(value)[0], _DICT_VIEWS[kind])
         if kind in _DICT_ITERATORS and (left := value.__length_hint__()):
@@ -210,7 +217,8 @@ class Saver(pickling.Pickler):
             return NotImplemented
         address = self._address_of(code)
         if is_named or address:
-            return loading.same_code, (CONTEXT, address and loading.pack(address), module, name)
+            place = loading.pack(address) if address else None
+            return loading.same_code, (CONTEXT, place, module, name)
         if isinstance(code, type):
             return super().reducer_override(code)
         namespace, named = self._namespace_of(code)
@@ -218,14 +226,11 @@ class Saver(pickling.Pickler):
             name: getattr(code, name)
             for name in ("__defaults__", "__kwdefaults__", "__qualname__", "__module__")
         }
-        arguments = code.__code__, namespace, code.__name__, code.__closure__
-        return (
-            loading.make_function,
-            arguments,
-            (attributes | vars(code), named),
-            None,
-            None,
-            loading.fill_function,
+        return contents.reduce_in_two_steps(
+            make=loading.make_function,
+            arguments=(code.__code__, namespace, code.__name__, code.__closure__),
+            state=(attributes | vars(code), named),
+            fill=loading.fill_function,
         )
 
     def _namespace_of(self, function: FunctionType) -> tuple[Any, dict[str, Any]]:
@@ -234,12 +239,13 @@ class Saver(pickling.Pickler):
         module, address = namespace.get("__name__"), self._address_of(namespace)
         is_modules = getattr(sys.modules.get(module or ""), "__dict__", None) is namespace
         if is_modules or address:
-            return Recipe(loading.same_namespace, (CONTEXT, address and loading.pack(address), module)), {}
+            place = loading.pack(address) if address else None
+            return Recipe(loading.same_namespace, (CONTEXT, place, module)), {}
         named = {name: namespace[name] for name in readings.names_in(function.__code__) if name in namespace}
         return self._namespaces.setdefault(id(namespace), {"__name__": module}), named
 
     def _is_resident(self, value: Any) -> bool:
-        """Whether it stays in the env that is restored."""
+        """Whether a restore keeps the env's own such object, as it does a simulator, and makes no copy."""
         kind = type(value)
         if not self._is_in_place or paths.package_of(kind) in ("builtins", "numpy"):
             return False
@@ -259,20 +265,24 @@ class Saver(pickling.Pickler):
             raise Refusal(
                 value, f"it holds a {type(value).__name__} in a set, where a restore cannot find it"
             )
-        saved: Any = None
-        if contents.has_hooks(value):
-            saved = Saver(self._layers, self._factory, self._outsides, is_in_place=False).save(
-                value.snapshot_state()
-            )
-        elif physics.is_simulation(value):
-            saved = physics.save(value, paths.variables(paths.follow(self._layers, path[:-1])).values())
-        elif atari.is_emulator(value):
-            saved = atari.save(value)
-        elif surfaces.is_window(value):
-            saved = value.get_size(), surfaces.pixels_of(value)
-        elif type(value).__name__ == "SharedMemory":
-            saved = value.name
+        saved = self._state_of_resident(value, path)
         return loading.resident, (CONTEXT, loading.pack(path), type(value).__name__, is_handle(value), saved)
+
+    def _state_of_resident(self, value: Any, path: paths.Path) -> Any:
+        """What `loading.resident` gives to the counterpart of `value`, or None if it needs nothing."""
+        if contents.has_hooks(value):
+            saver = Saver(self._layers, self._factory, self._outsides, is_in_place=False)
+            return saver.save(value.snapshot_state())
+        if physics.is_simulation(value):
+            holder = paths.follow(self._layers, path[:-1])
+            return physics.save(value, beside=paths.variables(holder).values())
+        if atari.is_emulator(value):
+            return atari.save(value)
+        if surfaces.is_window(value):
+            return value.get_size(), surfaces.pixels_of(value)
+        if type(value).__name__ == "SharedMemory":
+            return value.name
+        return None
 
 
 def _find_sentinel(value: object) -> Any:

@@ -22,20 +22,23 @@ def is_handle(value: Any) -> bool:
 def reduce(surface: Any) -> tuple[Any, ...]:
     palette = [tuple(colour) for colour in surface.get_palette()] if surface.get_bitsize() == 8 else None
     key = surface.get_colorkey()
-    settings = palette, key and tuple(key), surface.get_alpha(), tuple(surface.get_clip())
+    colour_key = None if key is None else tuple(key)
+    settings = palette, colour_key, surface.get_alpha(), tuple(surface.get_clip())
     if surface.get_parent() is not None:
-        return make_subsurface, (surface.get_parent(), (*surface.get_offset(), *surface.get_size()), settings)
+        place = (*surface.get_offset(), *surface.get_size())
+        return make_subsurface, (surface.get_parent(), place, settings)
     form = surface.get_size(), surface.get_flags(), surface.get_bitsize(), surface.get_masks()
     return make_surface, (form, pixels_of(surface), settings)
 
 
 def pixels_of(surface: Any) -> tuple[int, bytes]:
-    """The bytes of a row, and all rows."""
+    """The length of a row in bytes, and all rows, compressed."""
     return surface.get_pitch(), zlib.compress(surface.get_buffer().raw, 1)
 
 
 def put_pixels(surface: Any, pixels: tuple[int, bytes]) -> None:
-    pitch, data = pixels[0], zlib.decompress(pixels[1])
+    pitch, compressed = pixels
+    data = zlib.decompress(compressed)
     buffer, width = surface.get_buffer(), surface.get_width() * surface.get_bytesize()
     if pitch == surface.get_pitch():
         buffer.write(data)
@@ -51,8 +54,9 @@ def make_surface(form: tuple[Any, ...], pixels: tuple[int, bytes], settings: tup
     import pygame
 
     size, flags, depth, masks = form
-    is_blended = flags & pygame.SRCALPHA if masks[3] else 0
-    surface = pygame.Surface(size, 0, 8) if depth == 8 else pygame.Surface(size, is_blended, depth, masks)
+    _, _, _, alpha_mask = masks
+    blending = flags & pygame.SRCALPHA if alpha_mask else 0
+    surface = pygame.Surface(size, 0, 8) if depth == 8 else pygame.Surface(size, blending, depth, masks)
     put_pixels(surface, pixels)
     return _with_settings(surface, *settings)
 

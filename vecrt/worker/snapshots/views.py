@@ -21,7 +21,7 @@ class Refusal(TypeError):
 
 
 class Views:
-    """Reduces those of one pickle. `address_of` tells whether an object lies outside the env."""
+    """Reduces the arrays and tensors of one pickle. `address_of` tells if an object lies outside the env."""
 
     def __init__(self, search: paths.Search, address_of: Callable[[Any], Any], is_in_place: bool) -> None:
         self._search = search
@@ -33,7 +33,7 @@ class Views:
         self._physics_arrays: list[tuple[int, int, Recipe]] | None = None
 
     def check_none_overlap(self) -> None:
-        """At the end. Two copies of the same memory would no longer change together."""
+        """Call after pickling. Two copies of the same memory would no longer change together."""
         self._blocks.sort(key=lambda block: block[:2])
         for (_, end, holder), (start, _, other) in zip(self._blocks, self._blocks[1:]):
             if start < end:
@@ -54,13 +54,11 @@ class Views:
         if type(value) is not np.ndarray and type(value).__reduce__ is np.ndarray.__reduce__:
             # NumPy's pickle of a subclass leaves out its attributes.
             plain = value.view(np.ndarray) if value is not root else self._whole(value)
-            return (
-                np.ndarray.view,
-                (plain, type(value)),
-                dict(paths.variables(value)),
-                None,
-                None,
-                contents.use_as_variables,
+            return contents.reduce_in_two_steps(
+                make=np.ndarray.view,
+                arguments=(plain, type(value)),
+                state=dict(paths.variables(value)),
+                fill=contents.use_as_variables,
             )
         if type(value) is np.ndarray and value is not root and memory.is_dense(root):
             return memory.reduce_view(value, root, memory.address(root))
@@ -71,14 +69,14 @@ class Views:
 
     def reduce_record(self, record: Any) -> Any:
         """One element of a structured array is a view of it."""
-        root = memory.root_and_owner(record.base)[0]
+        root, _ = memory.root_and_owner(record.base)
         if not memory.is_dense(root):
             raise Refusal(record, "it is a view of an array that is itself a view of foreign memory")
         offset = memory.address(np.frombuffer(record, np.uint8)) - memory.address(root)
-        return operator.getitem, (
-            Recipe(memory.make_view, (root, offset, record.dtype, (1,), None, record.base.flags.writeable)),
-            0,
-        )
+        shape, strides = (1,), None
+        writeable = record.base.flags.writeable
+        array_of_one = Recipe(memory.make_view, (root, offset, record.dtype, shape, strides, writeable))
+        return operator.getitem, (array_of_one, 0)
 
     def _copy(self, value: np.ndarray, is_aliased: bool) -> Any:
         if is_aliased:
@@ -131,14 +129,11 @@ class Views:
         if tensor._backward_hooks:
             raise Refusal(tensor, "it has hooks")
         if tensor.requires_grad or type(tensor).__name__ == "Parameter":
-            kind = type(tensor), tensor.requires_grad
-            return (
-                memory.make_leaf,
-                (tensor.detach(), *kind),
-                (tensor.grad, dict(vars(tensor))),
-                None,
-                None,
-                memory.fill_leaf,
+            return contents.reduce_in_two_steps(
+                make=memory.make_leaf,
+                arguments=(tensor.detach(), type(tensor), tensor.requires_grad),
+                state=(tensor.grad, dict(vars(tensor))),
+                fill=memory.fill_leaf,
             )
         is_plain = not (tensor.is_quantized or tensor.is_conj() or vars(tensor))
         if str(tensor.layout) != "torch.strided" or not tensor.numel():
