@@ -29,23 +29,25 @@ class Factories:
 
     def __init__(self, factories: Sequence[Factory], prologue: Callable[[], Any] | None = None) -> None:
         self._live: tuple[Any, Sequence[Factory]] | None = prologue, factories
-        self._pickled: list[bytes] = []
+        self._pickled: list[bytes] = []  # Once frozen: the prologue, then the factories.
         self._specs: dict[str, bytes] = {}
         self.handles: list[Descriptor] = []
 
     def freeze(self, specs: dict[str, bytes], for_child: bool) -> None:
-        """That also lets the classes they use come back as themselves.
+        """Pickle the factories now, which also lets the classes that they use come back as themselves.
 
-        With `for_child` they may hold the queues and shared values of `multiprocessing`, which need
-        `handles`.
+        With `for_child` the factories may hold the queues and shared values of `multiprocessing`. The
+        descriptors that a child needs for these are added to `handles`.
         """
         if self._live is None or self._pickled:
             return
+        prologue, factories = self._live
         try:
-            with _as_if_starting(self.handles) if for_child else contextlib.nullcontext():
-                self._pickled = [
-                    (_dumps_for_child if for_child else pickling.dumps_for_start)(x) for x in self._live
-                ]
+            if for_child:
+                with _as_if_starting(self.handles):
+                    self._pickled = [_dumps_for_child(prologue), _dumps_for_child(factories)]
+            else:
+                self._pickled = [pickling.dumps_for_start(prologue), pickling.dumps_for_start(factories)]
         except Exception as error:
             raise TypeError(
                 f"an env factory cannot be pickled ({error}): make what it holds inside the factory, "
@@ -55,7 +57,10 @@ class Factories:
 
     @property
     def callables(self) -> list[Any]:
-        return [self._live[0], *self._live[1]] if self._live else []
+        if self._live is None:
+            return []
+        prologue, factories = self._live
+        return [prologue, *factories]
 
     @property
     def is_frozen(self) -> bool:
@@ -68,7 +73,7 @@ class Factories:
         return self._live[0] if self._live else pickling.loads(self._pickled[0])
 
     def load(self) -> Sequence[Factory]:
-        """After the prologue has run."""
+        """Return the factories. Call this after the prologue has run."""
         if self._live:
             return self._live[1]
         factories = pickling.loads(self._pickled[1])
@@ -122,12 +127,16 @@ def _as_if_starting(handles: list[Descriptor]) -> Iterator[None]:
 
 
 def _dumps_for_child(value: Any) -> bytes:
-    # torch adds reducers to that table which would move a tensor to shared memory.
-    found = {**multiprocessing.reduction.ForkingPickler(io.BytesIO()).dispatch_table}
-    found |= getattr(multiprocess.reduction.ForkingPickler, "_extra_reducers", {})
-    own = {kind: each for kind, each in found.items() if each.__module__.startswith("multiprocess")}
-    own = {kind: each for kind, each in own.items() if kind.__module__ not in ("builtins", "functools")}
+    reducers = {**multiprocessing.reduction.ForkingPickler(io.BytesIO()).dispatch_table}
+    reducers |= getattr(multiprocess.reduction.ForkingPickler, "_extra_reducers", {})
+    # Keep only the libraries' own reducers: torch adds some that would move a tensor to shared memory.
+    own = {
+        kind: reducer
+        for kind, reducer in reducers.items()
+        if reducer.__module__.startswith("multiprocess") and kind.__module__ not in ("builtins", "functools")
+    }
     table = ChainMap(own, pickling.Pickler.dispatch_table)
+    pickler_class = type("Pickler", (pickling.UpdatingPickler,), {"dispatch_table": table})
     file = io.BytesIO()
-    type("Pickler", (pickling.UpdatingPickler,), {"dispatch_table": table})(file).dump(value)
+    pickler_class(file).dump(value)
     return file.getvalue()

@@ -98,7 +98,10 @@ def _live(spec: WorkerSpec) -> None:
         server.serve(spec.signals, spec.worker, spec.home)
         code, was_asked = 0, True
     except SystemExit as exit:
-        code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        if isinstance(exit.code, int):
+            code = exit.code
+        else:
+            code = 0 if exit.code is None else 1
     except BaseException as error:
         os.write(spec.log.fd, f"{type(error).__name__}: {error}\n".encode())
     native.take_signals(functools.partial(_cut_off_close, status))
@@ -134,9 +137,10 @@ def _end_as_python_does(status: progress.Progress) -> None:
     gc.collect()
     own = gc.get_objects()  # What the caller made is frozen, and is the caller's to flush.
     for kind in (logging.Handler, io.TextIOWrapper, io.BufferedIOBase):
-        for each in [each for each in own if issubclass(type(each), kind)]:
+        streams = [each for each in own if issubclass(type(each), kind)]
+        for stream in streams:
             with contextlib.suppress(Exception):  # It may be closed.
-                each.flush()
+                stream.flush()
     for library in (multiprocessing, multiprocess):
         # The caller waits for these with all other children, once this process has closed its pipes.
         library.process._children -= {child for child in library.active_children() if not child.daemon}
@@ -150,8 +154,10 @@ def _cut_off_close(status: progress.Progress) -> None:
 
 def _on_sigterm(origin: Origin, status: progress.Progress) -> None:
     """A scheduler signals the whole job. If the caller handles that, it still needs its workers."""
-    handles = native.handles_sigterm(origin.pid)
-    if status.cells[progress.LEAVE] or not (origin.handles_sigterm if handles is None else handles):
+    caller_handles_it = native.handles_sigterm(origin.pid)
+    if caller_handles_it is None:  # The system does not tell, so go by the time when the envs were built.
+        caller_handles_it = origin.handles_sigterm
+    if status.cells[progress.LEAVE] or not caller_handles_it:
         raise SystemExit(128 + signal.SIGTERM)
 
 

@@ -19,12 +19,12 @@ _LIBRARIES = multiprocessing, multiprocess
 class Origin:
     pid: int
     environment: dict[str, str]
-    withheld: list[str]  # The caller's other variables.
+    withheld: list[str]  # The names of the caller's variables that workers must not have.
     folder: str | None
     path: list[str]
     arguments: list[str]
     cores: set[int] | None
-    keys: list[bytes]
+    keys: list[bytes]  # The `authkey` of each of `_LIBRARIES`.
     handles_sigterm: bool
 
     @classmethod

@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-_WORDS = 624  # Of a Mersenne Twister, which all three are.
+_WORDS = 624  # In the state of a Mersenne Twister, which all three generators are.
+_TWISTER_BYTES = 4 * _WORDS + 4  # The words, and the position among them.
 
 
 @functools.lru_cache(16)  # A forked worker then has the caller's.
@@ -32,7 +33,7 @@ def _object_memory(value: Any) -> np.ndarray:
 
 
 class GlobalGenerator:
-    """One library's.
+    """The global generator of one library.
 
     A *mark* changes neither the state nor what is drawn, and seeding removes it. So it tells a generator that
     nobody has touched from one that was seeded again with the same number.
@@ -90,7 +91,7 @@ class NumPyGenerator(GlobalGenerator):
         spare_normal = _object_memory(np.random.mtrand._rand)[offset : offset + 16]
         if type(bits) is not np.random.MT19937:  # Then each env has a bit generator of its own.
             return [spare_normal]
-        return [spare_normal, _memory(bits.ctypes.state_address, 4 * _WORDS + 4)]
+        return [spare_normal, _memory(bits.ctypes.state_address, _TWISTER_BYTES)]
 
     @staticmethod
     @functools.cache
@@ -100,10 +101,8 @@ class NumPyGenerator(GlobalGenerator):
         other = np.random.RandomState(bits)
         other.standard_normal()
         _, words, position, _, normal = other.get_state()
-        if (
-            _memory(bits.ctypes.state_address, 4 * _WORDS + 4).tobytes()
-            != np.append(words, position).astype("u4").tobytes()
-        ):
+        expected = np.append(words, position).astype("u4").tobytes()
+        if _memory(bits.ctypes.state_address, _TWISTER_BYTES).tobytes() != expected:
             return -1
         memory = _object_memory(other).tobytes()
         offset = memory.find(struct.pack("d", normal)) - 8
@@ -136,7 +135,9 @@ class PythonGenerator(GlobalGenerator):
 
     def find_memory(self) -> list[np.ndarray]:
         offset = self._find_state()
-        return [_object_memory(self.instance)[offset : offset + 4 * _WORDS + 4]] if offset >= 0 else []
+        if offset < 0:
+            return []
+        return [_object_memory(self.instance)[offset : offset + _TWISTER_BYTES]]
 
     @staticmethod
     @functools.cache
@@ -162,7 +163,7 @@ class PythonGenerator(GlobalGenerator):
 
 
 class TorchGenerator(GlobalGenerator):
-    """That of the CPU. Its memory has the seed, three counters, the words, and two spare normal numbers."""
+    """Torch's CPU generator. Its memory has the seed, three counters, the words and two spare normals."""
 
     name = "torch"
     _SIZE = 2544
@@ -184,11 +185,9 @@ class TorchGenerator(GlobalGenerator):
 
     def find_memory(self) -> list[np.ndarray]:
         offset = self._find_state()
-        return (
-            [_memory(sys.modules["torch"].default_generator._cdata + offset, self._SIZE)]
-            if offset >= 0
-            else []
-        )
+        if offset < 0:
+            return []
+        return [_memory(sys.modules["torch"].default_generator._cdata + offset, self._SIZE)]
 
     @staticmethod
     @functools.cache
@@ -196,20 +195,17 @@ class TorchGenerator(GlobalGenerator):
         torch, seed = sys.modules["torch"], 0x1122334455667788
         other = torch.Generator().manual_seed(seed)
         torch.randn(1, generator=other, dtype=torch.float64, device="cpu")
-        offset = (
-            _memory(other._cdata, 512).tobytes().find(struct.pack("Q", seed))
-            if hasattr(other, "_cdata")
-            else -1
-        )
+        if not hasattr(other, "_cdata"):
+            return -1
+        offset = _memory(other._cdata, 512).tobytes().find(struct.pack("Q", seed))
         if offset < 0:
             return -1
         memory = _memory(other._cdata + offset, TorchGenerator._SIZE).tobytes()
         words = other.get_state().numpy()[24:][: 8 * _WORDS].view(np.uint64).astype(np.uint32)
         spare = torch.randn(1, generator=other, dtype=torch.float64, device="cpu").item()
-        is_as_expected = memory[20:].startswith(words.tobytes()) and memory[-16:-7] == struct.pack(
-            "d?", spare, True
-        )
-        return offset if is_as_expected else -1
+        has_words = memory[20:].startswith(words.tobytes())
+        has_spare = memory[-16:-7] == struct.pack("d?", spare, True)
+        return offset if has_words and has_spare else -1
 
     def mark(self) -> None:
         for memory in self.find_memory():
@@ -224,7 +220,7 @@ NUMPY, PYTHON, TORCH = NumPyGenerator(), PythonGenerator(), TorchGenerator()
 
 
 def has_torch() -> bool:
-    """It may be in the middle of its import."""
+    """Whether torch's generator exists. Torch may be in `sys.modules` and still be importing."""
     return "default_generator" in getattr(sys.modules.get("torch"), "__dict__", ())
 
 
@@ -237,7 +233,7 @@ _last_builds: dict[str, tuple[int, int]] = {}
 
 
 def note_seeding(generator: GlobalGenerator) -> None:
-    """For one whose mark is about to be set for another reason than a build."""
+    """Call before marking a generator outside a build, since the mark would hide that it was seeded again."""
     if not generator.is_marked():
         _last_builds.pop(generator.name, None)
 

@@ -54,13 +54,13 @@ class _Checkpoint(NamedTuple):
 def spec_for(board: Board, steps: int, info_keys: tuple[str, ...]) -> RolloutSpec:
     resets_at_once = board.plan.autoreset_mode is not AutoresetMode.NEXT_STEP
     return RolloutSpec(
-        board.layout,
-        board.action_layout,
-        steps,
-        resets_at_once,
-        info_keys,
-        board.plan.marks_autoreset,
-        board.plan.takes_turns,
+        layout=board.layout,
+        action_layout=board.action_layout,
+        steps=steps,
+        resets_at_once=resets_at_once,
+        info_keys=info_keys,
+        marks_autoreset=board.plan.marks_autoreset,
+        takes_turns=board.plan.takes_turns,
     )
 
 
@@ -94,7 +94,7 @@ class Roller:
         order: RollOrder,
         generation: int,
     ) -> None:
-        """`generation` tells this worker from those that it has replaced."""
+        """`generation` tells this worker apart from the workers that it has replaced."""
         self._group = group
         self._board = board
         self._lane = lane
@@ -152,7 +152,7 @@ class Roller:
         return self._journal.as_reply(self._group.report(self._work, InfoWriter()))
 
     def _inform_rebuilt_envs(self, checkpoint: _Checkpoint) -> None:
-        """The caller knows only the results from before the rollout."""
+        """Give rebuilt envs their last results. The caller knows only the results from before the rollout."""
         layout = self._board.layout
         leaves = {
             number: self._recording.columns["observations", layout.leaves.index(leaf)][checkpoint.time].copy()
@@ -183,7 +183,8 @@ class Roller:
 
     def send(self, batch: Batch, actions: Any, wanted: np.ndarray | None) -> None:
         sent = self._board.actions.put(actions, self._rows, self._size)
-        self._start(self._step_task, self._board.actions.divide_sent(sent, self._group.span) if sent else {})
+        payloads = self._board.actions.divide_sent(sent, self._group.span) if sent else {}
+        self._start(self._step_task, payloads)
         if self._board.plan.replaces:
             self._write_checkpoint()
 

@@ -29,8 +29,11 @@ class _Twin:
 
 
 def _is_known(kind: type) -> bool:
+    """Whether the `step` of this class of Gymnasium's is the one that the shortcut was written for."""
     code = getattr(vars(kind).get("step"), "__code__", None)
-    return bool(code and code.co_qualname == f"{kind.__name__}.step" and set(code.co_names) <= _NAMES[kind])
+    if not code:
+        return False
+    return code.co_qualname == f"{kind.__name__}.step" and set(code.co_names) <= _NAMES[kind]
 
 
 def _is_plain(layer: Any, *kinds: type) -> bool:
@@ -49,7 +52,9 @@ def shortcut(env: Any) -> Callable[[Any], Any] | None:
     if not _is_plain(env, TimeLimit) or not _is_known(Wrapper):
         return functools.partial(_step, env)
     twin = _Twin()
-    twin.__dict__, twin.env, twin.links = vars(env), env.env, [(vars(env), env.env)]
+    twin.__dict__ = vars(env)
+    twin.env = env.env
+    twin.links = [(vars(env), env.env)]
     while _is_plain(twin.env, OrderEnforcing, PassiveEnvChecker):
         if not all(vars(twin.env).get(name, True) for name in _READY):
             return None
@@ -59,7 +64,7 @@ def shortcut(env: Any) -> Callable[[Any], Any] | None:
 
 
 def follow_changes(step: Callable[[Any], Any]) -> None:
-    """After a reset, which may have put other wrappers in: if so, `step` passes none from now on."""
+    """Call after a reset. If the reset put other wrappers in, `step` skips no wrapper from now on."""
     twin = getattr(step, "__self__", None)
     if type(twin) is _Twin:
         for attributes, inner in twin.links:

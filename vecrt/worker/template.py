@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import multiprocess
@@ -60,7 +60,7 @@ def _answer(pipe: Descriptor, number: int) -> None:
         os.write(pipe.fd, ANSWER.pack(number))
 
 
-def _become_worker(spec: life.WorkerSpec, lifeline: Descriptor, release: Any) -> None:
+def _become_worker(spec: life.WorkerSpec, lifeline: Descriptor, release: Callable[[], Any]) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     release()
     life.main(spec, lifeline)
