@@ -16,7 +16,7 @@ _LIBRARIES = {"xla": "jax", "tf": "tensorflow", "pytorch": "torch", "pyopengl": 
 
 
 def live_runtime() -> str | None:
-    """Their threads do not survive a fork, and they cannot start new ones."""
+    """The threads of JAX and TensorFlow do not survive a fork, and the child cannot start new ones."""
     if (jax := sys.modules.get("jax._src.xla_bridge")) and getattr(jax, "_backends", None):
         return "JAX is in use"
     eager = sys.modules.get("tensorflow.python.eager.context")
@@ -27,22 +27,25 @@ def live_runtime() -> str | None:
 
 def gpu_context() -> str | None:
     cuda = sys.modules.get("torch.cuda")
-    return (
-        "this process holds a GPU context" if native.holds_gpu() or (cuda and cuda.is_initialized()) else None
-    )
+    if native.holds_gpu() or (cuda and cuda.is_initialized()):
+        return "this process holds a GPU context"
+    return None
 
 
 def late_variable(name: str) -> str | None:
     """Whether setting an environment variable after a fork would be too late."""
     if name.startswith(_READ_BY_GPUS):
-        return (reason := gpu_context()) and f"{name} is set for it, and {reason}"
+        reason = gpu_context()
+        return f"{name} is set for it, and {reason}" if reason else None
     if name.startswith(_READ_AT_START):
         return f"{name} is read when a process starts"
     word = name.partition("_")[0].lower()
     library = _LIBRARIES.get(word, word)
     is_loaded = library in sys.modules and library not in sys.stdlib_module_names
     reader = library if is_loaded else next(_readers(name), None)
-    return reader and f"{name} may have been read when {reader} was imported"
+    if reader is None:
+        return None
+    return f"{name} may have been read when {reader} was imported"
 
 
 def _readers(name: str) -> Iterator[str]:

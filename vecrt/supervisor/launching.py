@@ -32,11 +32,15 @@ target(*args)
 """
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class Process(multiprocess.process.BaseProcess):
-    """Unlike its base, a daemonic process can start it, and never runs `__main__`."""
+    """Unlike its base class, this can be started by a daemonic process, and never runs `__main__`."""
 
     _start_method = None
-    on_terminate: Callable[[], Any] = dict
+    on_terminate: Callable[[], Any] = staticmethod(_do_nothing)
 
     def launch(self, start: Callable[["Process"], Any]) -> "Process":
         """`start` returns the object through which `multiprocess` controls a process."""
@@ -59,20 +63,18 @@ class Process(multiprocess.process.BaseProcess):
     def spawn(self, handles: Sequence[Any], origin: Origin, variables: dict[str, str]) -> "Process":
         with contextlib.closing(Mailbox()) as mailbox:
             size = mailbox.write([pickle.dumps((self._target, self._args))])
-            arguments = [
-                *multiprocess.util._args_from_interpreter_flags(),
-                "-c",
-                _BOOT,
-                json.dumps(origin.path),
-            ]
-            arguments.append(base64.b64encode(pickle.dumps((mailbox, size))).decode())
-            environment, inherited = origin.environment | variables, [*handles, mailbox.file]
+            flags = multiprocess.util._args_from_interpreter_flags()
+            import_path = json.dumps(origin.path)
+            where_to_read = base64.b64encode(pickle.dumps((mailbox, size))).decode()
+            arguments = [*flags, "-c", _BOOT, import_path, where_to_read]
+            environment = origin.environment | variables
+            inherited = [*handles, mailbox.file]
             return self.launch(
                 lambda _: _Spawned(native.spawn(arguments, environment, origin.folder, inherited))
             )
 
     def _bootstrap(self, parent_sentinel: int | None = None) -> int:
-        """In a forked child. A worker goes through all of the standard library's, so this does the least."""
+        """In a forked child. It does little, since a worker also runs the standard library's `_bootstrap`."""
         multiprocess.process._children = set()
         multiprocess.util._finalizer_registry.clear()
         multiprocess.util._run_after_forkers()
@@ -90,14 +92,19 @@ class Process(multiprocess.process.BaseProcess):
 
     def release(self) -> None:
         """Free its descriptors. After `close`, `is_alive` and `exitcode` would raise."""
-        self.on_terminate = dict
+        self.on_terminate = _do_nothing
         self._popen.close()
 
 
 class _Spawned:
+    """A new Python, with the methods through which `multiprocess` controls a process."""
+
     def __init__(self, child: "subprocess.Popen[bytes]") -> None:
         self._child = child
-        self.pid, self.poll, self.terminate, self.kill = child.pid, child.poll, child.terminate, child.kill
+        self.pid = child.pid
+        self.poll = child.poll
+        self.terminate = child.terminate
+        self.kill = child.kill
 
     def wait(self, timeout: float | None = None) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -109,7 +116,7 @@ class _Spawned:
 
 
 class Template:
-    """The caller's end of a `worker.template`. `start(process, handles)` launches that."""
+    """The caller's end of a `worker.template`. `start(process, handles)` launches the template."""
 
     def __init__(self, specs: Sequence[Any], start: Callable[[Process, list[Any]], Process]) -> None:
         self._requests, far_end = (Descriptor(end.detach()) for end in socket.socketpair())
@@ -144,7 +151,8 @@ class _Forked:
     """A template's child."""
 
     def __init__(self, answers: Descriptor) -> None:
-        self._answers, self.sentinel = answers, answers.fd
+        self._answers = answers
+        self.sentinel = answers.fd
         self._code: int | None = None
         pid = self._read()
         if pid is None:
@@ -162,7 +170,7 @@ class _Forked:
         if self._code is None and self._answers.fd >= 0 and native.readable(self._answers, 0):
             self._code = self._read()
             if self._code is None and not is_running(self._identity):
-                self._code = 255  # The template died first, so the real one is lost.
+                self._code = 255  # The template died first, so the real exit code is lost.
         return self._code
 
     def wait(self, timeout: float | None = None) -> int | None:

@@ -50,7 +50,7 @@ class WorkerProcess:
         self._tree.started(self.process.pid)
 
     def identify(self) -> None:
-        """After `start`."""
+        """Call after `start`, so that a later process with the same id is not mistaken for the worker."""
         if self.process is not None:
             self._identity = identify(self.process.pid)
 
@@ -88,7 +88,7 @@ class WorkerProcess:
         return None
 
     def _ask_for_stacks(self) -> None:
-        """Have the worker write them to its log, and wait until that stops growing."""
+        """Have the worker write its stacks to its log, and wait until the log stops growing."""
         native.ask_for_stack(self.process.pid)
         size = self._log_start
         for _ in range(25):
@@ -120,12 +120,10 @@ class WorkerProcess:
 
     def memory(self) -> int:
         """The resident bytes that it has gained since it started, or 0 once it is gone."""
-        with contextlib.suppress(psutil.Error):
-            return (
-                max(0, self._identity.memory_info().rss - self._cells[progress.INHERITED])
-                if self._identity
-                else 0
-            )
+        if self._identity:
+            with contextlib.suppress(psutil.Error):
+                resident = self._identity.memory_info().rss
+                return max(0, resident - self._cells[progress.INHERITED])
         return 0
 
     def ask_to_close(self) -> None:
@@ -149,24 +147,28 @@ class WorkerProcess:
         return (phase, self._cells[progress.INDEX]) if phase in progress.CLOSING else None
 
     def cut_off(self, grace: float) -> bool:
-        """It has been in one place for `grace` seconds. Returns whether it goes on from there."""
+        """End a phase of closing that has taken `grace` seconds. Returns whether the worker goes on."""
         place, span = self.closing_place, self._spec.span
         goes_on = False
         if place is None:
             text = f"the worker of {name_envs(span)} did not stop within {grace:.2g} s"
             text += ", so its envs were not closed"
-        elif place[0] == progress.CLOSE:
-            self._cells[progress.CUT] = place[1] + 1
-            self.process.terminate()
-            join_all([self], _CUT_SECONDS, lambda worker: worker.closing_place != place)
-            goes_on = self.closing_place != place
-            text = f"the `close` of env {span[place[1]]} took more than {grace:.2g} s, so it was cut off"
-            if not goes_on and (rest := span[place[1] + 1 :]):
-                text += f", and {name_envs(rest)} {'was' if len(rest) == 1 else 'were'} not closed"
         else:
-            what = "threads" if place[0] == progress.THREADS else "exit handlers"
-            text = f"{what} of {name_envs(span)} ran for more than {grace:.2g} s after `close`"
-            text += ", so they were cut off"
+            phase, index = place
+            if phase == progress.CLOSE:
+                self._cells[progress.CUT] = index + 1
+                self.process.terminate()
+                join_all([self], _CUT_SECONDS, lambda worker: worker.closing_place != place)
+                goes_on = self.closing_place != place
+                text = f"the `close` of env {span[index]} took more than {grace:.2g} s, so it was cut off"
+                later_envs = span[index + 1 :]
+                if later_envs and not goes_on:
+                    verb = "was" if len(later_envs) == 1 else "were"
+                    text += f", and {name_envs(later_envs)} {verb} not closed"
+            else:
+                what = "threads" if phase == progress.THREADS else "exit handlers"
+                text = f"{what} of {name_envs(span)} ran for more than {grace:.2g} s after `close`"
+                text += ", so they were cut off"
         logging.getLogger("vecrt").warning(text)
         if not goes_on:
             self.process.kill()
@@ -197,8 +199,10 @@ def wait_for_closing(workers: Collection[WorkerProcess], grace: float) -> None:
         for worker in list(left):
             if (place := worker.closing_place) != places[worker]:
                 places[worker], deadlines[worker] = place, time.monotonic() + grace
-            elif time.monotonic() >= deadlines[worker] and not worker.is_gone and not worker.cut_off(grace):
-                left.remove(worker)
+            elif time.monotonic() >= deadlines[worker] and not worker.is_gone:
+                goes_on = worker.cut_off(grace)
+                if not goes_on:
+                    left.remove(worker)
         time.sleep(pause)
         pause = min(1.5 * pause, 0.02)
 
@@ -206,7 +210,7 @@ def wait_for_closing(workers: Collection[WorkerProcess], grace: float) -> None:
 def join_all(
     workers: Iterable[WorkerProcess],
     timeout: float,
-    is_done: Callable[[Any], bool] = lambda each: each.is_gone,
+    is_done: Callable[[WorkerProcess], bool] = lambda worker: worker.is_gone,
 ) -> None:
     """Wait for processes to end. `Process.join` waits on a pipe that an env's children may hold open."""
     deadline = time.monotonic() + timeout

@@ -16,7 +16,7 @@ class Recycler:
         self._backend = backend
         self._options = options
         self._steps = [0.0] * len(backend.spans)
-        self._least = [1] * len(backend.spans)
+        self._fewest_steps = [1] * len(backend.spans)
         self._reasons: list[str | None] = [None] * len(backend.spans)
         self._next_checks = [0.0] * len(backend.spans)
         for worker in range(len(backend.spans)):
@@ -26,7 +26,7 @@ class Recycler:
     def is_due(self, worker: int) -> bool:
         """Whether the worker is to be replaced. That stays true until it has been."""
         done, limit = self._steps[worker], self._options.recycle_steps
-        if self._reasons[worker] is None and done >= self._least[worker]:
+        if self._reasons[worker] is None and done >= self._fewest_steps[worker]:
             if limit and done >= limit:
                 self._reasons[worker] = f"it has run recycle_steps={limit} steps"
             elif monotonic() > self._next_checks[worker]:
@@ -38,15 +38,18 @@ class Recycler:
         self._steps[worker] += steps
 
     def start_anew(self, worker: int, steps: float) -> None:
-        """The worker is replaced before an order of these steps, of which the first only reports that."""
+        """Count for a new worker. The first of its order's `steps` only reports the replacement."""
         logging.getLogger("vecrt").info("recycling worker %d: %s", worker, self._reasons[worker])
         self._reasons[worker] = None
         self._steps[worker] = steps - 1
         # A new worker gets to take a real step, which under next-step autoreset follows a reset.
-        self._least[worker] = 2 if self._options.autoreset_mode is AutoresetMode.NEXT_STEP else 1
+        self._fewest_steps[worker] = 2 if self._options.autoreset_mode is AutoresetMode.NEXT_STEP else 1
 
     def _too_large(self, worker: int) -> str | None:
         limit = self._options.recycle_bytes
-        if limit and (used := self._backend.inspect(worker)[1]) > limit:
+        if not limit:
+            return None
+        _, used = self._backend.inspect(worker)
+        if used > limit:
             return f"it holds {used} bytes, and recycle_bytes={limit}"
         return None

@@ -43,25 +43,36 @@ class Starter:
         self._spawned = {spec.worker for spec in specs if self._must_spawn(spec)}
         if specs and self._method == "fork":
             openmp.thread_pools(is_fresh=True)
-        late = functools.cache(hazards.late_variable)
-        for spec in specs if self._method == "fork" else ():
-            if reason := next(filter(None, map(late, _changed(spec))), None):
-                self._spawned.add(spec.worker)
-                self._warn(reason)
-        registry = pickle_registry() if self._spawned or self._may_retry or self._method != "fork" else {}
-        for spec in specs:
-            if self._method != "fork" or spec.worker in self._spawned:
-                spec.factories.freeze(registry, for_child=True)
-            elif self._may_retry:
-                with contextlib.suppress(TypeError):
-                    spec.factories.freeze(registry, for_child=False)
+            self._spawn_where_variables_come_late()
+        self._freeze_factories()
         if specs and self._method == "fork":
             distinct = {id(each): each for spec in specs for each in spec.factories.callables}
             pickling.prepare_fork(distinct.values())
 
+    def _spawn_where_variables_come_late(self) -> None:
+        """A worker needs a new Python if one of its variables would have no effect after a fork."""
+        why_too_late = functools.cache(hazards.late_variable)
+        for spec in self._specs:
+            for name in _changed_variables(spec):
+                if reason := why_too_late(name):
+                    self._spawned.add(spec.worker)
+                    self._warn(reason)
+                    break
+
+    def _freeze_factories(self) -> None:
+        """Pickle the factories of each worker that starts clean, or that may have to after a failed fork."""
+        may_start_clean = bool(self._spawned) or self._may_retry or self._method != "fork"
+        registry = pickle_registry() if may_start_clean else {}
+        for spec in self._specs:
+            if self._method != "fork" or spec.worker in self._spawned:
+                spec.factories.freeze(registry, for_child=True)
+            elif self._may_retry:
+                with contextlib.suppress(TypeError):  # The fork needs no pickle. Only the retry is lost.
+                    spec.factories.freeze(registry, for_child=False)
+
     @contextlib.contextmanager
     def forking_many(self) -> Iterator[None]:
-        """Around the first starts."""
+        """Wrap the first starts in this, so that the forks inherit their limit on BLAS threads."""
         specs = self._specs
         divides = all(spec.origin.divides_cores(spec.variables) for spec in specs)
         with contextlib.ExitStack() as stack:
@@ -70,16 +81,15 @@ class Starter:
             yield
 
     def _must_spawn(self, spec: life.WorkerSpec) -> bool:
-        return self._method == "spawn" or (self._method == "forkserver" and bool(_changed(spec)))
+        return self._method == "spawn" or (self._method == "forkserver" and bool(_changed_variables(spec)))
 
     def start(self, worker: int, lifeline: Any) -> Process:
         spec = self._specs[worker]
         name = f"vecrt-worker-{spec.span.start}"
         process = Process(target=life.main, args=(spec, lifeline), name=name, daemon=self._daemon)
         if worker in self._spawned:
-            return process.spawn(
-                [*spec.handles, *spec.factories.handles, lifeline], spec.origin, spec.variables
-            )
+            handles = [*spec.handles, *spec.factories.handles, lifeline]
+            return process.spawn(handles, spec.origin, spec.variables)
         if self._method == "fork" and not self._replaces:
             return process.fork([*spec.handles, lifeline])
         if self._template is None:
@@ -90,18 +100,17 @@ class Starter:
 
     def retry_clean(self, worker: int, error: BaseException) -> bool:
         """Whether a fork may be why this worker did not get going. If so, its next start is clean."""
-        reason = (
-            "a forked worker waited for a thread of this process"
-            if isinstance(error, Deadlock)
-            else self._gpu
-        )
-        if (
-            not (reason and self._may_retry and self._specs[worker].factories.is_frozen)
-            or worker in self._spawned
-        ):
+        if isinstance(error, Deadlock):
+            reason = "a forked worker waited for a thread of this process"
+        elif self._gpu:
+            reason = f"a forked worker failed, and {self._gpu}"
+        else:
+            return False
+        can_start_clean = self._may_retry and self._specs[worker].factories.is_frozen
+        if not can_start_clean or worker in self._spawned:
             return False
         self._spawned.add(worker)
-        self._warn(reason if isinstance(error, Deadlock) else f"a forked worker failed, and {reason}")
+        self._warn(reason)
         return True
 
     def _warn(self, reason: str) -> None:
@@ -116,10 +125,12 @@ class Starter:
             )
 
     def close(self) -> None:
-        template, self._template, self._specs = self._template, None, ()
+        template = self._template
+        self._template = None
+        self._specs = ()
         if template:
             template.close()
 
 
-def _changed(spec: life.WorkerSpec) -> list[str]:
+def _changed_variables(spec: life.WorkerSpec) -> list[str]:
     return [name for name, value in spec.variables.items() if spec.origin.environment.get(name) != value]
