@@ -44,6 +44,8 @@ def test_a_run_against_itself_wins_as_often_as_it_loses(tmp_path):
     result = learning.evaluate(tmp_path, 6, opponent=tmp_path)
     assert result["wins"] == result["losses"] and result["mean_return"] == 0
     assert "wins" not in learning.evaluate(tmp_path, 2, opponent="self")
+    with pytest.raises(FileNotFoundError, match="earlier.safetensors"):
+        learning.evaluate(tmp_path, 2, opponent=tmp_path / "earlier.safetensors")
 
 
 def test_a_win_is_the_highest_return():

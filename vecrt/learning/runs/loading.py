@@ -18,10 +18,12 @@ from vecrt.worker.factories import Factory
 class Stored:
     """A run's settings and checkpoint. They are read once, since a trainer may replace them at any time."""
 
-    def __init__(self, run: str | os.PathLike[str], best: bool, parts: Parts) -> None:
+    def __init__(
+        self, run: str | os.PathLike[str], best: bool, parts: Parts, file: str | None = None
+    ) -> None:
         folder = RunFolder(run)
         self.settings = folder.read_settings()
-        self._state = folder.read_checkpoint(BEST if best else CHECKPOINT)
+        self._state = folder.read_checkpoint(file or (BEST if best else CHECKPOINT))
         self._parts = parts
         self.learned = watching.from_state(self._state)
 

@@ -9,7 +9,6 @@ from vecrt.acting.episode import Episode
 from vecrt.acting.policy import Policy
 from vecrt.learning.agents.agent import Agent
 from vecrt.learning.runs import scoring
-from vecrt.learning.runs.folder import BEST
 from vecrt.learning.runs.loading import Stored
 from vecrt.learning.runs.matches import Match, RandomMoves, count_outcomes
 from vecrt.learning.runs.parts import Parts
@@ -36,8 +35,10 @@ def load_opponent(name: str | os.PathLike[str] | None, settings: Settings, envs:
     if name == RANDOM:
         return RANDOM
     path = Path(name)
-    is_best = path.name == BEST
-    stored = Stored(path.parent if path.suffix == ".safetensors" else path, is_best, Parts())
+    if path.suffix == ".safetensors":
+        stored = Stored(path.parent, best=False, parts=Parts(), file=path.name)
+    else:
+        stored = Stored(path, best=False, parts=Parts())
     for field in ("wrappers", "pad"):
         if getattr(stored.settings, field) != getattr(settings, field):
             raise ValueError(
