@@ -205,3 +205,20 @@ def test_a_games_masks_may_come_from_its_action_masks():
         envs.reset(seed=0)
         rollout = envs.rollout(FirstLegal(), 20, mask_key="action_masks")
     assert set(rollout.actions[rollout.valid]) == {1}
+
+
+def test_an_illegal_move_ends_a_game_as_in_a_plain_loop():
+    plain = GAMES["tictactoe"]()
+    plain.reset()
+    plain.step(0)
+    plain.step(0)
+    expected = {}
+    for agent in plain.agent_iter():
+        expected[agent] = plain.last()[1:4]
+        plain.step(None)
+    with vecrt.AsyncVectorEnv([GAMES["tictactoe"]]) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        _, rewards, terminated, truncated, _ = envs.step([0, 0])
+        assert dict(zip(envs.agents, zip(rewards, terminated, truncated))) == expected
+    assert rewards.tolist() == [0, -1]

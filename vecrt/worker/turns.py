@@ -11,6 +11,21 @@ from vecrt.board.board import Rows
 from vecrt.worker.agents import AgentRows
 from vecrt.worker.kinds import Result, Slot
 
+# PettingZoo's usual wrappers pass each read of these on to the game, which takes a fifth of a move's time.
+_FORWARDED = frozenset(
+    {"agents", "agent_selection", "_cumulative_rewards", "terminations", "truncations", "infos", "last"}
+)
+_USUAL_WRAPPERS = {"OrderEnforcingWrapper", "AssertOutOfBoundsWrapper", "TerminateIllegalWrapper"}
+
+
+def _holder_of_state(env: Any) -> Any:
+    """The outermost layer that does more than pass the `_FORWARDED` attributes on."""
+    while type(env).__name__ in _USUAL_WRAPPERS and type(env).__module__.startswith("pettingzoo."):
+        if not vars(env).keys().isdisjoint(_FORWARDED):
+            break
+        env = env.env
+    return env
+
 
 class TurnRows(AgentRows):
     """A step is one move, and then the last steps of the agents that are done, as under `agent_iter`.
@@ -40,7 +55,7 @@ class TurnRows(AgentRows):
         return observations, infos
 
     def step(self, layout: Layout, actions: list[Any], at: int) -> Result:
-        position = self._positions[self.env.agent_selection]
+        position = self._positions[_holder_of_state(self.env).agent_selection]
         action = layout.build([leaf[at + position] for leaf in actions])
         self.env.step(self.paddings[position].action(action) if self.paddings else action)
         return self._go_to_next_move()
@@ -50,8 +65,8 @@ class TurnRows(AgentRows):
         observations, rewards, infos = list(self._empty), [0.0] * size, self._no_info()
         terminated, truncated = [False] * size, [False] * size
         self._mover = None
-        while self._mover is None and env.agents:
-            agent = env.agent_selection
+        while self._mover is None and (game := _holder_of_state(env)).agents:
+            agent = game.agent_selection
             position = self._positions.get(agent)
             if position is None:
                 raise ValueError(f"the agent {agent!r} is not in `possible_agents`")
@@ -59,7 +74,9 @@ class TurnRows(AgentRows):
                 raise ValueError(
                     f"the agent {agent!r} is done, but has not left `agents` after its last step"
                 )
-            observation, rewards[position], terminated[position], truncated[position], info = env.last()
+            observation, rewards[position], terminated[position], truncated[position], info = self._last(
+                game, agent
+            )
             is_done = terminated[position] or truncated[position]
             if self.mask_key and not is_done and self.mask_key not in (info or ()):
                 info = {**(info or {}), self.mask_key: self.get("action_masks")()}
@@ -73,6 +90,14 @@ class TurnRows(AgentRows):
                 observations[position], infos[position] = observation, info
                 self._mover = position
         return observations, rewards, terminated, truncated, infos
+
+    def _last(self, game: Any, agent: Any) -> Result:
+        """What `env.last()` returns. `game` is the holder of the env's state."""
+        if game is self.env:
+            return game.last()
+        observation = self.env.observe(agent)
+        reward = game._cumulative_rewards[agent]
+        return observation, reward, game.terminations[agent], game.truncations[agent], game.infos[agent]
 
     def is_over(self, result: Result) -> bool:
         return self._mover is None
