@@ -50,6 +50,7 @@ class Keeper:
         # The head keeps the usual name, which `ray.init` uses for what it uploads.
         if nodes := self._cluster.list_all_nodes():
             arguments["runtime_env_dir_name"] = f"runtime_resources_{len(nodes)}"
+        arguments["dashboard_agent_listen_port"] = 0  # Another local cluster may have the usual one.
         return self._cluster.add_node(node_ip_address="127.0.0.1", object_store_memory=size, **arguments)
 
     def kill(self, node: str) -> None:
