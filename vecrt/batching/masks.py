@@ -29,6 +29,11 @@ def choices_of(space: Any) -> tuple[Any, Any] | None:
     return None if is_real else (counts, space.low)
 
 
+def has_choices(action_space: spaces.Space[Any]) -> bool:
+    """Whether a mask can apply to any part of the actions."""
+    return any(choices_of(leaf.space) for leaf in Layout(action_space, "action").leaves)
+
+
 def mask_width(action_space: spaces.Space[Any]) -> int:
     """A mask has the values of all choices side by side."""
     found = [choices_of(leaf.space) for leaf in Layout(action_space, "action").leaves]

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from vecrt.batching.empty import empty_sample
 from vecrt.batching.layout import Layout
 from vecrt.batching.leaves import ArrayLeaf, Path, children, describe
-from vecrt.batching.masks import choices_of, mask_width
+from vecrt.batching.masks import choices_of, has_choices, mask_width
 from vecrt.batching.spaces import same_space
 
 MASK, TASK, LABEL = "action_mask", "task", "label"
@@ -119,8 +119,7 @@ def plan_padding(
 ) -> "PaddingPlan":
     observation_spaces, action_spaces = zip(*tasks)
     action_space = covering_space(action_spaces, "action")
-    has_choices = any(choices_of(leaf.space) for leaf in Layout(action_space, "action").leaves)
-    aligns_masks = len(tasks) > 1 and has_choices and any(map(_has_mask, observation_spaces))
+    aligns_masks = len(tasks) > 1 and has_choices(action_space) and any(map(_has_mask, observation_spaces))
     if aligns_masks:
         rest: Any = covering_space(list(map(_without_mask, observation_spaces)), "observation")
         mask = spaces.Box(0, 1, (mask_width(action_space),), np.int8)

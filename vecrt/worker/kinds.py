@@ -68,6 +68,11 @@ def layers(env: Any) -> list[Any]:
     return found
 
 
+def _defines(layer: Any, name: str) -> bool:
+    """Whether a layer has the attribute itself, and does not just pass it on from the layer below."""
+    return name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)
+
+
 class Single:
     """One agent in one row. The other kinds override what differs for them."""
 
@@ -96,10 +101,8 @@ class Single:
         self._padded_space = observation_space
 
     def has_mask_method(self) -> bool:
-        return (self.name == "single" or self.takes_turns) and any(
-            "action_masks" in getattr(x, "__dict__", ()) or hasattr(type(x), "action_masks")
-            for x in layers(self.env)
-        )
+        one_row_acts = self.name == "single" or self.takes_turns
+        return one_row_acts and any(_defines(layer, "action_masks") for layer in layers(self.env))
 
     def report_masks(self, key: str) -> None:
         self.mask_key = key
@@ -111,7 +114,7 @@ class Single:
 
     def present_mask(self, position: int) -> Any:
         assert self.mask_key is not None
-        info = {self.mask_key: self.get("action_masks")()}
+        info = self._with_mask({})
         return (self.paddings[position].info(info) if self.paddings else info)[self.mask_key]
 
     def get(self, name: str) -> Any:
@@ -128,10 +131,16 @@ class Single:
             return self._adapt(*result)
         return result
 
+    def _with_mask(self, info: Any) -> Any:
+        """The info with what `action_masks()` returns under `mask_key`, unless it has a mask there."""
+        if self.mask_key in (info or ()):
+            return info
+        return {**(info or {}), self.mask_key: self.get("action_masks")()}
+
     def _adapt(self, observation: Any, info: Any, is_terminal: bool = False) -> tuple[Any, Any]:
         """Add the mask of `action_masks()`, and pad."""
-        if self.mask_key and not is_terminal and self.mask_key not in (info or ()):
-            info = {**(info or {}), self.mask_key: self.get("action_masks")()}
+        if self.mask_key and not is_terminal:
+            info = self._with_mask(info)
         if self.paddings:
             return self.paddings[0].result(observation, info)
         return observation, info
@@ -226,9 +235,7 @@ class Layered(Single):
 
     def _owner(self, name: str) -> Any:
         found = layers(self.env)
-        owners = [
-            layer for layer in found if name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)
-        ]
+        owners = [layer for layer in found if _defines(layer, name)]
         return (owners or found)[0]
 
     def get(self, name: str) -> Any:

@@ -78,8 +78,8 @@ class TurnRows(AgentRows):
                 game, agent
             )
             is_done = terminated[position] or truncated[position]
-            if self.mask_key and not is_done and self.mask_key not in (info or ()):
-                info = {**(info or {}), self.mask_key: self.get("action_masks")()}
+            if self.mask_key and not is_done:
+                info = self._with_mask(info)
             if self.paddings:
                 observation, info = self.paddings[position].result(observation, info)
             if is_done:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
-from vecrt.batching.layout import Layout
-from vecrt.batching.masks import choices_of
+from vecrt.batching.masks import has_choices
 from vecrt.batching.padding import MASK
 from vecrt.learning.architecture import SpacesDefinition
 from vecrt.vector.lockstep import AsyncVectorEnv
@@ -86,7 +85,7 @@ def _find_masks(envs: AsyncVectorEnv, given: str | None, is_padded: bool) -> str
     """Padded envs and turn-based games have their masks in a known place. Finding it may take a reset."""
     observation_space = envs.single_observation_space
     action_space = envs.single_action_space
-    if not any(choices_of(leaf.space) for leaf in Layout(action_space, "action").leaves):
+    if not has_choices(action_space):
         return given
     if is_padded:
         if given not in (None, MASK, "action_masks"):
