@@ -39,17 +39,8 @@ def make_plan(
         executor = "threads"
     elif any(own.is_async for own in found):
         executor = "loop"
-    padding = None
-    if options.pad or options.labels:
-        padding = _plan_padding(found, options)
-        observation_space, action_space = padding.observation_space, padding.action_space
-        if padding.label_of_row:
-            observation_space = with_label(observation_space, max(padding.label_of_row) + 1)
-    if not options.pad:
-        by_env = [own.row_spaces[0] for own in found]
-        single = spaces.single_observation_space([pair[0] for pair in by_env], options.observation_mode)
-        action_space = spaces.single_action_space([pair[1] for pair in by_env], any_bounds)
-        observation_space = observation_space if padding else single
+    padding = _plan_padding(found, options) if options.pad or options.labels else None
+    observation_space, action_space = _common_spaces(found, options, padding, any_bounds)
     plan = Plan(
         kind=first.kind,
         edges=(0, *itertools.accumulate(own.size for own in found)),
@@ -77,16 +68,40 @@ def make_plan(
     return plan
 
 
+def _common_spaces(
+    found: Sequence[Description], options: Options, padding: PaddingPlan | None, any_bounds: bool
+) -> tuple[Space, Space]:
+    """The spaces of one row's observations and actions. Without `pad`, it raises if the envs' differ."""
+    if options.pad:
+        assert padding is not None
+        action_space = padding.action_space
+    else:
+        observation_spaces, action_spaces = zip(*[own.row_spaces[0] for own in found])
+        observation_space = spaces.single_observation_space(
+            list(observation_spaces), options.observation_mode
+        )
+        action_space = spaces.single_action_space(list(action_spaces), any_bounds)
+    if padding is not None:
+        observation_space = padding.observation_space
+        if padding.label_of_row:
+            observation_space = with_label(observation_space, max(padding.label_of_row) + 1)
+    return observation_space, action_space
+
+
+def _task_number(tasks: list[tuple[Space, Space]], pair: tuple[Space, Space]) -> int:
+    """The position of an equal pair of spaces in `tasks`. If there is none, `pair` is added."""
+    for number, known in enumerate(tasks):
+        if all(map(spaces.same_space, pair, known)):
+            return number
+    tasks.append(pair)
+    return len(tasks) - 1
+
+
 def _plan_padding(found: Sequence[Description], options: Options) -> PaddingPlan:
     if found[0].kind == "batched":
         raise ValueError("`pad` and `labels` are not for batched envs")
     tasks: list[tuple[Space, Space]] = []
-    task_of_row = []
-    for pair in (pair for own in found for pair in own.row_spaces):
-        alike = (task for task, other in enumerate(tasks) if all(map(spaces.same_space, pair, other)))
-        task_of_row.append(task := next(alike, len(tasks)))
-        if task == len(tasks):
-            tasks.append(pair)
+    task_of_row = [_task_number(tasks, pair) for own in found for pair in own.row_spaces]
     label_of_row = None
     if options.labels:
         if len(options.labels) != len(found):
