@@ -188,12 +188,15 @@ class RayBackend:
             every=not first_ready,
             patience=_PATIENCE_WITH_FREE_WORKERS if has_free else _PATIENCE,
         )
-        line.starts, line.unsent, line.has_plan = [], [], self._plan is not None
+        line.starts = []
+        line.unsent = []
+        line.has_plan = self._plan is not None
         return request
 
     def _transmit(self, line: _Line, request: Request) -> None:
         assert line.link is not None
-        line.request, line.due_at = pickle.dumps(tuple(request)), None
+        line.request = pickle.dumps(tuple(request))
+        line.due_at = None
         if line.link.socket is None:
             self._check_cluster()
             # With a timeout the envs are apart from their actor, so only starting a worker can hold that up.
@@ -324,12 +327,17 @@ class RayBackend:
     def close(self, grace: float) -> None:
         self._is_closed = True
         with self._lock:
-            lines, self._lines, self._wires, self._shares = self._lines, [], None, []
+            lines, self._lines = self._lines, []
+            self._wires = None
+            self._shares = []
             try:
                 if grace and self._placement.connected:
-                    started = [line for line in lines if line.link and line.has_answered]
+                    are_busy = {
+                        line.link: line.request is not None
+                        for line in lines
+                        if line.link and line.has_answered
+                    }
                     # After its envs, a worker waits for their threads, exit handlers and processes.
-                    are_busy = {line.link: line.request is not None for line in started if line.link}
                     close_envs(are_busy, grace, turns=self._most_envs + 3)
             finally:
                 self._actors.end()

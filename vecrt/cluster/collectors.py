@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from vecrt.batching import pickling
 from vecrt.board.protocol import LANES, Order, Reply, request
@@ -40,6 +40,13 @@ class Round:
     results: dict[int, Any] = field(default_factory=dict)
 
 
+class _Call(NamedTuple):
+    """One actor's part in a round."""
+
+    round: Round
+    order: Order
+
+
 class _TolerantSupervisor(Supervisor):
     """It goes on without an actor whose restarts are spent, for as long as another is left."""
 
@@ -69,7 +76,8 @@ class RayCollectors:
     """`Collectors` on Ray. Training never waits for a replacement while another actor is left."""
 
     def __init__(self, job: Job, needs: Needs, max_restarts: int) -> None:
-        placement = Placement(needs, job.num_envs // len(job.tasks) or 1)
+        most_actors = max(1, job.num_envs // len(job.tasks))  # Each needs an env of every task.
+        placement = Placement(needs, most_actors)
         job = job_for_actors(job, needs.cores, bool(needs.gpus_per_actor), CLEAN_START)
         self.num_envs = job.num_envs
         self.shares = divide(range(job.num_envs), placement.count)
@@ -81,7 +89,7 @@ class RayCollectors:
         self._backend.names_envs = False
         self._supervisor = _TolerantSupervisor(self._backend, max_restarts)
         # By actor, the calls that it has not answered. Only the first has been sent.
-        self._calls: list[deque[tuple[Round, Order]]] = [deque() for _ in self.shares]
+        self._calls: list[deque[_Call]] = [deque() for _ in self.shares]
         self._attributes: dict[str, dict[int, Any]] = {}  # What `set_attr` gave each env.
         self._have_old_attributes: set[int] = set()  # The replacements that a `set_attr` has missed.
         try:
@@ -94,8 +102,9 @@ class RayCollectors:
             raise
 
     def _first_survey(self) -> Survey:
-        while not (found := self.gather(self.ask(self.ready(), "survey"))):
-            pass
+        found: dict[int, Survey] = {}
+        while not found:  # Every actor that is asked may be lost before it answers.
+            found = self.gather(self.ask(self.ready(), "survey"))
         return next(iter(found.values()))
 
     def ready(self) -> list[int]:
@@ -128,7 +137,7 @@ class RayCollectors:
         self._add_order(round, actor, request("call", [actor], "answer", arguments))
 
     def _add_order(self, round: Round, actor: int, order: Order) -> None:
-        self._calls[actor].append((round, order))
+        self._calls[actor].append(_Call(round, order))
         if len(self._calls[actor]) == 1:
             self._supervisor.submit({LANES * actor: order})
 
@@ -147,17 +156,20 @@ class RayCollectors:
         for lane, message in replies.items():
             actor = lane // LANES
             calls = self._calls[actor]
-            round, _ = calls.popleft()
+            round = calls.popleft().round
             if calls:
-                self._supervisor.submit({lane: calls[0][1]})
+                self._supervisor.submit({lane: calls[0].order})
             if actor in round.awaited:
                 round.awaited.remove(actor)
                 (pickled,) = pickling.loads(message)
                 round.results[actor] = pickling.loads(pickled)
+        self._stop_awaiting_lost_actors()
+
+    def _stop_awaiting_lost_actors(self) -> None:
         for actor, calls in enumerate(self._calls):
             if calls and not self._supervisor.is_available(actor):
-                for round, _ in calls:
-                    round.awaited.discard(actor)
+                for call in calls:
+                    call.round.awaited.discard(actor)
                 self._calls[actor] = deque([calls[0]])  # The supervisor repeats that on the replacement.
 
     def begin(self, behaviour: Behaviour) -> Round:
