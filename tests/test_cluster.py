@@ -39,6 +39,16 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(autouse=True)
+def killed_nodes_are_known(cluster):
+    """Ray takes seconds to notice a killed node. Until then it would put the next test's actors there."""
+    yield
+    deadline = time.monotonic() + 60
+    while sum(node["Alive"] for node in ray.nodes()) > len(cluster.nodes) + 1:  # The head is one more.
+        assert time.monotonic() < deadline, "Ray still counts a killed node as alive"
+        time.sleep(0.1)
+
+
 class Located(Counter):
     def node(self):
         return ray.get_runtime_context().get_node_id()
