@@ -284,7 +284,7 @@ class Base:
     @supervised
     def snapshot(self, indices: Indices = None) -> tuple[Any, ...]:
         """Return a picklable state of every env, or of those in `indices`, for `restore`."""
-        self._check_no_reset_needed(was_reset=True)
+        self._check_has_results()
         envs = self._choose(indices)
         states = self._ask("snapshot", envs, lambda own: request("snapshot", own))
         given = [dict(self._supervisor.histories[env].attributes) for env in envs]
@@ -426,10 +426,15 @@ class Base:
         )
         self._checks_twins = False
 
-    def _check_no_reset_needed(self, was_reset: bool = False) -> None:
+    def _check_in_step(self) -> None:
+        """Raise if a failure or an interrupt has left the envs in need of a reset."""
         if cause := self._supervisor.needs_reset:
             raise ResetNeeded(f"the envs are out of step, so reset all of them. The cause: {cause}")
-        if was_reset and not self._was_reset:
+
+    def _check_has_results(self) -> None:
+        """As `_check_in_step`, and also raise before the first reset."""
+        self._check_in_step()
+        if not self._was_reset:
             raise ResetNeeded("the envs have not been reset yet, and the first reset must cover all of them")
 
     def _refuse_ended(self, rows: np.ndarray, how: str) -> None:

@@ -153,10 +153,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
         if not self._supervisor.is_ready_to_step:
             self._require_idle("step_async", discard_pending=True)
-            self._check_no_reset_needed()
+            self._check_in_step()
         tasks: np.ndarray | int = STEP
         if mask is not None:
-            self._check_no_reset_needed(was_reset=True)
+            self._check_has_results()
             tasks = np.where(self._env_mask("mask", mask), STEP, PAUSE)
         if self._is_manual:
             self._check_none_ended(tasks)
@@ -261,7 +261,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
 
     def _check_may_keep(self, renewed: dict[int, Any]) -> None:
         if len(renewed) < self._count:
-            self._check_no_reset_needed(was_reset=True)
+            self._check_has_results()
 
     def _renew(self, task: int, payloads: dict[int, bytes], activity: str | None) -> None:
         chosen = np.isin(np.arange(self._count), list(payloads))
@@ -304,7 +304,7 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         if where == "workers" and overlap:
             raise ValueError("`overlap` is for a policy in the caller: in the workers, nobody waits anyway")
         self._discard_pending("rollout")
-        self._check_no_reset_needed(was_reset=True)
+        self._check_has_results()
         if self._is_manual:
             self._check_none_ended(STEP)
         self._prepare_masks(mask_key)

@@ -276,7 +276,7 @@ class Pool(Base):
         if self._runner.is_running:
             raise RuntimeError("the pool cannot be stepped while vecrt is running a policy on it")
         if self._supervisor.needs_reset or not self._was_reset:
-            self._check_no_reset_needed()
+            self._check_in_step()
             raise ResetNeeded("call `async_reset` first")
 
     def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
@@ -287,7 +287,7 @@ class Pool(Base):
         question = self._put_question(envs, make)
         while not question.is_over():
             self._turns.wait_once(dispatcher.collect, question.is_over, SLICE)
-            self._check_no_reset_needed()
+            self._check_in_step()
         self._supervisor.end()
         return self._read_answers(envs, question)
 
