@@ -23,7 +23,7 @@ from vecrt.supervisor.backend import divide
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.supervisor import Fault, Supervisor
 from vecrt.system.clock import SLICE
-from vecrt.vector.arguments import Indices, choose
+from vecrt.vector.arguments import Indices, choose, value_list
 from vecrt.worker.errors import Failure
 from vecrt.worker.progress import CLOSE_SECONDS
 
@@ -260,10 +260,7 @@ class RemoteEnvs:
 
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
         envs = self._choose(indices)
-        values = list(values) if isinstance(values, list | tuple) else [values] * len(envs)
-        if len(values) != len(envs):
-            raise ValueError(f"expected one value, or one for each of {len(envs)} envs, got {len(values)}")
-        self._collectors.set_attr(name, dict(zip(envs, values)))
+        self._collectors.set_attr(name, dict(zip(envs, value_list(values, len(envs)))))
 
     def _ask_some(self, method: str, argument: Any, indices: Indices) -> tuple[Any, ...]:
         envs = self._choose(indices)

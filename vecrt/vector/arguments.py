@@ -73,6 +73,18 @@ def option_list(options: ResetOptions, count: int) -> list[Any]:
     return list(options)
 
 
+def value_list(values: Any, count: int) -> list[Any]:
+    """For `set_attr`. A list or tuple has one value for each env, and anything else is given to all."""
+    if not isinstance(values, list | tuple):
+        return [values] * count
+    if len(values) != count:
+        raise ValueError(
+            "Values must be a list or tuple with length equal to the number of environments. "
+            f"Got `{len(values)}` values for {count} environments."
+        )
+    return list(values)
+
+
 def pickled(name: str, value: Any, dumps: Callable[[Any], bytes] = pickling.dumps) -> bytes:
     try:
         return dumps(value)

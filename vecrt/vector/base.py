@@ -217,13 +217,7 @@ class Base:
         An env that is rebuilt gets its value again.
         """
         envs = self._choose(indices)
-        if not isinstance(values, list | tuple):
-            values = [values] * len(envs)
-        if len(values) != len(envs):
-            raise ValueError(
-                "Values must be a list or tuple with length equal to the number of environments. "
-                f"Got `{len(values)}` values for {len(envs)} environments."
-            )
+        values = arguments.value_list(values, len(envs))
         pickled = dict(zip(envs, map(pickling.dumps, values)))
         self._ask("set_attr", envs, lambda own: request("set", own, name, [pickled[env] for env in own]))
         for env, value in pickled.items():
