@@ -11,7 +11,7 @@ from ray._private.state import state as cluster_state
 from vecrt.cluster.host import Host
 from vecrt.cluster.placement import Placement
 
-MISSING_MODULE = (
+_MISSING_MODULE = (
     "Install the module on every node, or send it along with "
     "runtime_env={'working_dir': ...}, {'py_modules': [...]} or {'pip': [...]}."
 )
@@ -62,7 +62,7 @@ class Actors:
         ray.kill(actor.handle)  # It may only be out of reach, and must not hold its bundle.
         cause = " ".join(line.strip() for line in str(error).splitlines() if not line.startswith("\t"))
         if "No module named" in cause:
-            cause += f"\n{MISSING_MODULE}"
+            cause += f"\n{_MISSING_MODULE}"
         try:
             node = ray.get(actor.birth, timeout=1)
         except ray.exceptions.RayError:
@@ -82,6 +82,11 @@ class Actors:
                 for actor in actors:
                     ray.kill(actor.handle)
                 self._placement.release()
+
+
+def explain_missing_module(error: ImportError) -> None:
+    """Add to an error from an actor how a module gets to the nodes."""
+    error.msg = f"{error.msg} on a Ray node. {_MISSING_MODULE}"
 
 
 def _is_drained(node: str | None) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from vecrt.batching import pickling
 from vecrt.board.protocol import LANES, Order, Reply, request
-from vecrt.cluster.actors import MISSING_MODULE
+from vecrt.cluster.actors import explain_missing_module
 from vecrt.cluster.backend import RayBackend
 from vecrt.cluster.collecting import ActorCollector, job_for_actors
 from vecrt.cluster.host import CLEAN_START
@@ -97,7 +97,7 @@ class RayCollectors:
             self.survey: Survey = self._first_survey()
         except BaseException as error:
             if isinstance(error, ImportError):
-                error.msg = f"{error.msg} on a Ray node. {MISSING_MODULE}"
+                explain_missing_module(error)
             self.close()
             raise
 

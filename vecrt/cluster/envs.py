@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from vecrt.cluster.actors import MISSING_MODULE
+from vecrt.cluster.actors import explain_missing_module
 from vecrt.cluster.backend import RayBackend
 from vecrt.cluster.placement import Needs, Placement
 from vecrt.supervisor.options import Options
@@ -34,7 +34,7 @@ class _OnRay(Base):
         try:
             super()._open(factories, options, slots)
         except ImportError as error:
-            error.msg = f"{error.msg} on a Ray node. {MISSING_MODULE}"
+            explain_missing_module(error)
             raise
 
 
