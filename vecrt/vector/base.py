@@ -1,47 +1,26 @@
-"""What a vector env and a pool have in common: a supervisor, the spaces, and calls on the envs."""
+"""What a vector env and a pool have in common: calls on the envs, and what goes into and out of a step."""
 
-import errno
 import functools
-import multiprocessing.util
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
-from gymnasium import Space
 from gymnasium.error import ResetNeeded
 from gymnasium.spaces import Dict
-from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space
 
-from vecrt import tensors
-from vecrt.batching import arrays, events, pickling, spaces
+from vecrt.batching import arrays, events, pickling
 from vecrt.batching.batch import Batch, StepResult
-from vecrt.batching.flags import FlagWriter
 from vecrt.batching.holding import held_by
 from vecrt.batching.leaves import ArrayLeaf
-from vecrt.batching.packing import packed_space
-from vecrt.board.board import Board
-from vecrt.board.protocol import LANES, Order, request
-from vecrt.supervisor import stats
-from vecrt.supervisor.backend import Backend
-from vecrt.supervisor.local import local_backend
-from vecrt.supervisor.options import Options
-from vecrt.supervisor.supervisor import Supervisor
-from vecrt.system import native, openmp
+from vecrt.board.protocol import Order, request
 from vecrt.vector import arguments, twins
 from vecrt.vector.arguments import Indices, ResetOptions, Seeds
-from vecrt.vector.dispatcher import Dispatcher
-from vecrt.vector.lending import Lender
-from vecrt.vector.runner import PolicyRunner
+from vecrt.vector.owner import WorkerOwner
 from vecrt.vector.sources import AllAtOnce, Source
-from vecrt.vector.turns import OneThread, Turns
-from vecrt.worker.factories import Factory
-from vecrt.worker.progress import CLOSE_SECONDS
 from vecrt.worker.snapshots import Snapshot
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _MASK_METHOD_KEYS = ("action_masks", "action_mask")
-_LIMIT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.EFBIG)
 
 
 def supervised(method: _Method) -> _Method:
@@ -66,27 +45,11 @@ def supervised(method: _Method) -> _Method:
     return cast(_Method, call)
 
 
-class Base:
+class Base(WorkerOwner):
     """A subclass calls `_open`, and implements `_require_idle` and `_discard_pending`."""
 
-    _any_bounds: ClassVar[bool] = False  # Whether the envs' action spaces may differ in their bounds.
-    _lists_infos: ClassVar[bool] = False  # One dict for each row, in place of Gymnasium's layout.
-    _is_pool: ClassVar[bool] = False
-    _turns: OneThread | Turns
-    closed = False
-    num_envs: int
-    single_observation_space: Space[Any]
-    single_action_space: Space[Any]
-    observation_space: Space[Any]
-    action_space: Space[Any]
-    render_mode: str | None
-    metadata: dict[str, Any]
-
-    def _backend(self, factories: list[Factory], options: Options) -> Backend:
-        return local_backend(factories, options)
-
-    def _batch_size(self) -> int:
-        return self.num_envs
+    _was_reset = False
+    _checks_twins = False  # Whether the reset that is under way is to be checked for twins.
 
     def _require_idle(self, call: str) -> None:
         """Bring every worker to rest, or raise if `call` cannot be made now."""
@@ -107,96 +70,6 @@ class Base:
     def _drains_failed_calls(self) -> bool:
         """Whether the workers must be free again after a call has failed in one, since steps may follow."""
         return self._runner.is_running
-
-    def _open(self, factories: list[Factory], options: Options, slots: int) -> None:
-        self.closed = True
-        self._held: dict[str, list[Any]] = {}
-        try:
-            self._supervisor = Supervisor(self._backend(factories, options), options, type(self).__name__)
-            self._turns = Turns(self._supervisor) if self._is_pool else OneThread()
-            # Unlike `atexit`, this also runs at the end of a pool's child, and never in a mere fork.
-            self._finalizer = multiprocessing.util.Finalize(self, self._supervisor.close, exitpriority=20)
-            self._describe(options, *self._supervisor.start(slots, self._any_bounds))
-        except BaseException as error:
-            vars(self).pop("_lender", None)
-            if hasattr(self, "_finalizer"):
-                self._finalizer()
-            if isinstance(error, OSError) and error.errno in _LIMIT_ERRORS:
-                error.strerror = (
-                    f"{error.strerror}. This process is limited to "
-                    f"{native.describe_limits() or 'what is free'}: raise the limit, or use fewer workers or "
-                    "envs"
-                )
-            raise
-        self._note_step = openmp.SpinLimiter(options.calm_openmp and bool(self._processes)).note_step
-        self.closed = False
-
-    def _describe(
-        self, options: Options, found: list[Any], metadata: dict[str, Any], render_mode: Any
-    ) -> None:
-        self._board: Board = self._supervisor.board
-        self._plan = plan = self._board.plan
-        # A restart reads the last slot, so the caller must not be able to edit it.
-        copies = options.copy or options.replaces
-        self._lender = Lender(self._board, self._supervisor.backend.file, copies, may_lend=plan.slots > 2)
-        self._device = tensors.open_device(options.device)  # Only now: CUDA does not survive a fork.
-        self._pinned = self._device.pin(self._board) if self._device and options.uses_cuda else None
-        if self._pinned:
-            self._unpin = multiprocessing.util.Finalize(self, self._pinned.close, exitpriority=21)
-        self._dispatcher = Dispatcher(
-            self._supervisor, self._lender, self._pinned, self._lists_infos, self._is_pool
-        )
-        self._runner = PolicyRunner(self._supervisor, self._dispatcher, self._device)
-        self._is_manual = options.autoreset_mode is AutoresetMode.DISABLED
-        self._flags = FlagWriter(plan.marks_autoreset)
-        self.num_envs, self.agents = plan.edges[-1], plan.agents
-        self._count, self._signatures = len(found), [own.signature for own in found]
-        self._lane_of = [LANES * worker for worker, span in enumerate(self._supervisor.spans) for _ in span]
-        self.single_observation_space, self.single_action_space = plan.observation_space, plan.action_space
-        size = self._batch_size()
-        self.action_space = batch_space(plan.action_space, size)
-        by_row = [
-            plan.observation_space if plan.padding else own.row_spaces[0][0]
-            for own in found
-            for _ in range(own.size)
-        ]
-        self._has_mask_methods = all(own.has_mask_method for own in found)
-        batched = spaces.batched_observation_space(by_row[:size], options.observation_mode)
-        self.observation_space = packed_space(plan.observation_space, batched) if plan.packed else batched
-        if plan.reward_space is not None:
-            self.reward_space = self.single_reward_space = plan.reward_space
-        self.autoreset_mode = options.autoreset_mode
-        self.metadata = {**metadata, "autoreset_mode": options.autoreset_mode}
-        self.render_mode = render_mode
-        self._processes = self._supervisor.backend.processes()
-        self._was_reset = self._checks_twins = False
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            f"it holds the {type(self).__name__} itself, which cannot be copied: keep what is needed of "
-            "that, such as a space, in a variable of its own"
-        )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()  # type: ignore[attr-defined]
-
-    @property
-    def num_workers(self) -> int:
-        """Into how many groups the envs are divided, counting one that the caller steps."""
-        return len(self._supervisor.spans)
-
-    @property
-    def processes(self) -> list[Any]:
-        """The worker processes on this machine."""
-        return self._supervisor.backend.processes() or self._processes
-
-    def stats(self) -> list[stats.WorkerStats]:
-        """Time, restarts and memory for each worker."""
-        self._supervisor.check_open()
-        return stats.measure(self._supervisor)
 
     @supervised
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -320,7 +193,7 @@ class Base:
     def _hold(self, call: str, pickled: bytes) -> None:
         """An env may keep a reference into Ray's store, so that lives until the same call passes others."""
         if held := held_by(pickled):
-            self._held[call] = held
+            self._held_by_call[call] = held
 
     def _ask(self, call: str, envs: list[int], make: Callable[[list[int]], Order]) -> tuple[Any, ...]:
         """Send each worker `make(its envs)`, and return each env's result."""
@@ -437,17 +310,3 @@ class Base:
                 f"autoreset is disabled and the episodes of envs {rows.tolist()} have ended: reset them "
                 f"first, {how}"
             )
-
-    def _shut_down(self, timeout: float | None, terminate: bool, finish: bool = False) -> None:
-        lender = vars(self).pop("_lender", None)
-        if lender is None:  # It is closed, or was never opened.
-            return
-        self._processes = self.processes
-        self.closed = True
-        grace = CLOSE_SECONDS if timeout is None else timeout
-        self._supervisor.close(0.0 if terminate else grace, finish)
-        self._finalizer.cancel()
-        if self._pinned:
-            self._unpin()
-        del self._board, self._dispatcher, self._runner, self._pinned
-        lender.close()
