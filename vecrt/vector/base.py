@@ -95,7 +95,7 @@ class Base(WorkerOwner):
         self._ask("set_attr", envs, lambda own: request("set", own, name, [pickled[env] for env in own]))
         for env, value in pickled.items():
             attributes = self._supervisor.histories[env].attributes
-            attributes.pop(name, None)
+            attributes.pop(name, None)  # A restart sets them in the order in which they were last set.
             attributes[name] = value
 
     @supervised
@@ -125,6 +125,7 @@ class Base(WorkerOwner):
                 history.mask_key = key
 
     def _note_call(self, call: str, envs: list[int]) -> None:
+        """A restart does not repeat calls, so its warning names those that may have changed an env."""
         if call != "call('render')":
             for env in envs:
                 self._supervisor.histories[env].calls.add(call)
@@ -137,14 +138,14 @@ class Base(WorkerOwner):
         if not isinstance(options, list | tuple | None) and not hasattr(options, "keys"):
             raise TypeError(f"`options` must be a dict, a list of them or None, got {options!r:.80}")
         envs = self._choose(indices)
-        values = [
-            x if x is None else arguments.pickled("options", x)
-            for x in arguments.option_list(options, len(envs))
-        ]
-        pickled = dict(zip(envs, values))
-        self._ask(
-            "set_reset_options", envs, lambda own: request("set_options", own, [pickled[x] for x in own])
-        )
+        pickled: dict[int, bytes | None] = {}
+        for env, given in zip(envs, arguments.option_list(options, len(envs))):
+            pickled[env] = None if given is None else arguments.pickled("options", given)
+
+        def make_order(own: list[int]) -> Order:
+            return request("set_options", own, [pickled[env] for env in own])
+
+        self._ask("set_reset_options", envs, make_order)
         for env, value in pickled.items():
             self._supervisor.histories[env].options = value
 
@@ -153,11 +154,12 @@ class Base(WorkerOwner):
         """Return a picklable state of every env, or of those in `indices`, for `restore`."""
         self._check_has_results()
         envs = self._choose(indices)
-        states = self._ask("snapshot", envs, lambda own: request("snapshot", own))
-        given = [dict(self._supervisor.histories[env].attributes) for env in envs]
-        return tuple(
-            x if x.attributes is None else x._replace(attributes=own) for x, own in zip(states, given)
-        )
+        states = []
+        for env, state in zip(envs, self._ask("snapshot", envs, lambda own: request("snapshot", own))):
+            if state.attributes is not None:  # Only the caller knows what `set_attr` has given.
+                state = state._replace(attributes=dict(self._supervisor.histories[env].attributes))
+            states.append(state)
+        return tuple(states)
 
     def _checked_states(self, states: Sequence[Any], indices: Indices) -> dict[int, Snapshot]:
         envs = self._choose(indices)
@@ -217,6 +219,7 @@ class Base(WorkerOwner):
         return {lane: make(own) for lane, own in shares.items()}
 
     def _results(self, envs: list[int], replies: dict[int, Any], lane_of: Sequence[int]) -> tuple[Any, ...]:
+        """A reply is a list of pickles, one for each env of its order. Return the values, as `envs` go."""
         results = {lane: iter(pickling.loads(message)) for lane, message in replies.items()}
         found = [next(results[lane_of[env]]) for env in envs]
         try:
@@ -236,13 +239,8 @@ class Base(WorkerOwner):
         assert self._device is not None
         observations, rewards, terminated, truncated, infos = result
         rewards, terminated, truncated = map(self._device.tensor, (rewards, terminated, truncated))
-        return (
-            self._device.observations(self._board.layout, observations),
-            rewards,
-            terminated,
-            truncated,
-            infos,
-        )
+        observations = self._device.observations(self._board.layout, observations)
+        return observations, rewards, terminated, truncated, infos
 
     def _on_host(self, observations: Any) -> Any:
         """A batch whose array leaves may have come as tensors from the pinned board, for NumPy."""
@@ -257,12 +255,12 @@ class Base(WorkerOwner):
         self, envs: Sequence[int], seed: Seeds, options: ResetOptions
     ) -> dict[int, tuple[Any, bytes]]:
         """By env: its seed, and the arguments of its reset."""
-        pairs = zip(
-            envs, arguments.seed_list(seed, envs, self._plan), arguments.option_list(options, len(envs))
-        )
-        return {
-            env: (own, arguments.pickled("options", self._reset_arguments(own, x))) for env, own, x in pairs
-        }
+        seeds = arguments.seed_list(seed, envs, self._plan)
+        resets = {}
+        for env, own_seed, own_options in zip(envs, seeds, arguments.option_list(options, len(envs))):
+            payload = arguments.pickled("options", self._reset_arguments(own_seed, own_options))
+            resets[env] = own_seed, payload
+        return resets
 
     def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
         return {"seed": seed, "options": options}
