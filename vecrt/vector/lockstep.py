@@ -1,7 +1,7 @@
 """A `gymnasium.vector.VectorEnv` that steps its envs in worker processes, in lockstep."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import logger
@@ -21,6 +21,13 @@ from vecrt.vector.sources import Halves
 from vecrt.vector.turns import OneThread
 from vecrt.worker.errors import WaitTimeout
 from vecrt.worker.factories import Factory
+
+
+class _Timeout(NamedTuple):
+    """A wait that ran out."""
+
+    submissions: int  # The supervisor's count at that time, which tells whether orders have gone out since.
+    seconds: float
 
 
 class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
@@ -82,23 +89,31 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
                 "does not use. Put the logic in an env wrapper, or choose an `autoreset_mode`."
             )
         self.env_fns = arguments.check_factories(env_fns)
-        self.shared_memory, self.copy, self.context, self.daemon = shared_memory, copy, context, daemon
-        self.worker, self.observation_mode, self.max_concurrency = worker, observation_mode, max_concurrency
-        names = "copy", "context", "daemon", "observation_mode", "max_concurrency"
+        # Gymnasium's class has these attributes.
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.context = context
+        self.daemon = daemon
+        self.worker = worker
+        self.observation_mode = observation_mode
+        self.max_concurrency = max_concurrency
         options = Options.of(
-            autoreset_mode=autoreset_mode, **{name: vars(self)[name] for name in names}, **keywords
+            copy=copy,
+            context=context,
+            daemon=daemon,
+            observation_mode=observation_mode,
+            autoreset_mode=autoreset_mode,
+            max_concurrency=max_concurrency,
+            **keywords,
         )
-        self._open(
-            self.env_fns, options, 2 if options.uses_cuda else lending.SLOTS
-        )  # Pinned slots are never lent.
+        slots = 2 if options.uses_cuda else lending.SLOTS  # Pinned slots are never lent.
+        self._open(self.env_fns, options, slots)
         self._rows = slice(0, self.num_envs)
         # As in Gymnasium, `step` goes through the `step_async` and `step_wait` of a subclass.
-        halves = [
-            getattr(type(self), name) is getattr(AsyncVectorEnv, name) for name in ("step_async", "step_wait")
-        ]
-        self._steps_in_one = all(halves) and not self._is_manual
-        # If the last wait ran out: the supervisor's count of submissions then, and the timeout.
-        self._timeout: tuple[int, float] | None = None
+        has_own_async = type(self).step_async is not AsyncVectorEnv.step_async
+        has_own_wait = type(self).step_wait is not AsyncVectorEnv.step_wait
+        self._steps_in_one = not (has_own_async or has_own_wait or self._is_manual)
+        self._last_timeout: _Timeout | None = None
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -178,9 +193,16 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         return self._result(batch)
 
     def _timed_out(self, activity: str, timeout: float | None) -> WaitTimeout:
-        self._timeout = self._supervisor.submissions, timeout or 0
+        self._last_timeout = _Timeout(self._supervisor.submissions, timeout or 0)
         self._supervisor.end()
         return WaitTimeout(f"The call to `{activity}_wait` has timed out after {timeout} second(s).")
+
+    def _timed_out_after(self) -> float | None:
+        """If a wait for the latest orders ran out, its timeout."""
+        last = self._last_timeout
+        if last is None or last.submissions != self._supervisor.submissions:
+            return None
+        return last.seconds
 
     def _env_mask(self, name: str, mask: Any) -> np.ndarray:
         alive = self._dispatcher.latest("alive", self._rows) if self._plan.kind == "rows" else np.True_
@@ -218,13 +240,14 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
     def reset_async(
         self, seed: Seeds = None, options: ResetOptions = None, mask: np.ndarray | None = None
     ) -> None:
-        name = "mask"
+        name = None if mask is None else "mask"  # How the user gave the mask, if there is one.
         if mask is None and hasattr(options, "keys") and "reset_mask" in (options or ()):
-            options, name = dict(options or ()), "options['reset_mask']"  # type: ignore[arg-type]
+            name = "options['reset_mask']"
+            options = dict(options or ())  # type: ignore[arg-type]
             mask = options.pop("reset_mask")
         resets = self._reset_payloads(range(self._count), seed, options)
         self._require_idle("reset_async", discard_pending=True)
-        if mask is not None or name != "mask":
+        if name is not None:
             chosen = self._env_mask(name, mask)
             if not chosen.any():
                 raise ValueError(
@@ -257,23 +280,21 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         self._renew(RESTORE, self._note_states(chosen), None)
         batch = self._dispatcher.receive_all()
         assert batch is not None
-        return self._result(batch)[0]
+        observations, _, _, _, _ = self._result(batch)
+        return observations
 
     def _check_may_keep(self, renewed: dict[int, Any]) -> None:
+        """The envs that are not reset or restored keep their last results, so they must have some."""
         if len(renewed) < self._count:
             self._check_has_results()
 
     def _renew(self, task: int, payloads: dict[int, bytes], activity: str | None) -> None:
+        """Have the envs in `payloads` do `task`, which is a reset or a restore."""
         chosen = np.isin(np.arange(self._count), list(payloads))
-        self._dispatcher.send_all(
-            np.where(chosen, task, KEEP), payloads, activity, renews_all=bool(chosen.all())
-        )
+        tasks = np.where(chosen, task, KEEP)
+        self._dispatcher.send_all(tasks, payloads, activity, renews_all=bool(chosen.all()))
         self._was_reset = True
-        rows = chosen[self._dispatcher.env_of_row]
-        if task == RESET:
-            self._runner.note_reset(rows)
-        else:
-            self._runner.forget(rows)
+        self._runner.note_renewal(chosen[self._dispatcher.env_of_row], task)
 
     @supervised
     def rollout(
@@ -349,15 +370,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
                 raise RuntimeError(f"`{call}` cannot be called while vecrt is running a policy on these envs")
             self._dispatcher.finish_tasks()
             return
-        supervisor, patience = self._supervisor, None
-        waiting = supervisor.activity
-        if (
-            waiting
-            and self._timeout
-            and self._timeout[0] == supervisor.submissions
-            and (discard_pending or waiting == "call")
-        ):
-            patience = self._timeout[1]
+        waiting = self._supervisor.activity
+        patience = None
+        if waiting and (discard_pending or waiting == "call"):
+            patience = self._timed_out_after()
         # Workers may also still be busy with a call that failed in another worker.
         if (waiting and patience is None) or not self._dispatcher.drop_tasks(patience):
             raise AlreadyPendingCallError(
@@ -374,10 +390,10 @@ class AsyncVectorEnv(Base, VectorEnv[Any, Any, np.ndarray]):
         super().close(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        if "_lender" not in vars(self):
+        if "_lender" not in vars(self):  # It is closed, or was never opened.
             return
         waiting = self._supervisor.activity if self._supervisor.is_sound else None
-        has_timed_out = self._timeout and self._timeout[0] == self._supervisor.submissions
+        has_timed_out = self._timed_out_after() is not None
         try:
             if waiting and not has_timed_out and not self._lists_infos:
                 logger.warn(f"Calling `close` while waiting for a pending call to `{waiting}` to complete.")

@@ -106,13 +106,7 @@ class Pool(Base):
         self._discard_pending("async_reset")
         self._was_reset = True
         self._dispatcher.send_all(task, payloads, renews_all=True)
-        self._note_renewal(np.arange(self.num_envs), task)
-
-    def _note_renewal(self, rows: np.ndarray, task: int) -> None:
-        if task == RESET:
-            self._runner.note_reset(rows)
-        else:
-            self._runner.forget(rows)
+        self._runner.note_renewal(np.arange(self.num_envs), task)
 
     @supervised
     def send(self, actions: Any, env_id: Iterable[int]) -> None:
@@ -156,7 +150,7 @@ class Pool(Base):
 
     def _give(self, rows: np.ndarray, envs: np.ndarray, task: int, payloads: dict[int, bytes]) -> None:
         self._dispatcher.send(envs, task, payloads)
-        self._note_renewal(rows, task)
+        self._runner.note_renewal(rows, task)
 
     @supervised
     def recv(self, timeout: float | None = None, min_rows: int | None = None) -> StepResult:

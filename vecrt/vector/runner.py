@@ -69,9 +69,11 @@ class PolicyRunner:
     def note_steps(self, rows: RowIndex) -> None:
         self._stepped[rows] = True
 
-    def note_reset(self, rows: RowIndex) -> None:
+    def note_renewal(self, rows: RowIndex, task: int) -> None:
+        """The rows have been given a RESET or a RESTORE. Only after a reset are their episodes known."""
         self.forget(rows)
-        self.counter.restart(rows)
+        if task == protocol.RESET:
+            self.counter.restart(rows)
 
     def forget(self, rows: RowIndex) -> None:
         """The rows are in episodes of which nothing is known, as after a restore."""
