@@ -65,7 +65,8 @@ class Dispatcher:
 
         self.has_env_lanes = board.plan.executor is not None
         self._is_never_whole = is_pool and self.has_env_lanes
-        self._queue = (EnvLanesQueue if self.has_env_lanes else HalvesQueue)(board, supervisor.spans)
+        queue_class = EnvLanesQueue if self.has_env_lanes else HalvesQueue
+        self._queue = queue_class(board, supervisor.spans)
         self.halves = [self._make_half(parity) for parity in range(min(LANES, self.count))]
 
         self._sizes_of_halves = [len(row_numbers(rows)) for rows in self.halves]
@@ -160,7 +161,7 @@ class Dispatcher:
         if self._next_slots is not None:
             self._slot, self._next_slots = self._slot_cells[0], None
         last = self._slot
-        self._slot = self._lender.slot_after(last) if self._lender.lends else last ^ 1
+        self._slot = self._lender.slot_after(last)
         self._board.cells[:] = self._step_cells[last][self._slot]
         self._caller_bytes[:] = self._all_rows_away
         self.is_whole = True
@@ -182,6 +183,7 @@ class Dispatcher:
             return self._read_all(self.wait_for_all() or {})
         self._supervisor.is_mid_call = True
         last = self._slot
+        # With nothing lent, slots 0 and 1 alternate. Knowing that here saves a call.
         self._slot = slot = self._lender.slot_after(last) if self._lender.lends else last ^ 1
         board.cells[:] = self._step_cells[last][slot]
         self.sends += 1
@@ -191,7 +193,8 @@ class Dispatcher:
         return self._read_all(replies or {})
 
     def _orders_for_all(self, payloads: Payloads) -> dict[int, Order]:
-        steps = 1 if self._task_cells.tobytes().translate(None, OTHER_TASKS) else 0
+        step_tasks = self._task_cells.tobytes().translate(None, delete=OTHER_TASKS)
+        steps = 1 if step_tasks else 0
         orders = {}
         for worker, span in enumerate(self._supervisor.spans):
             own = {env: payloads[env] for env in span if env in payloads} if payloads else {}
@@ -234,7 +237,8 @@ class Dispatcher:
             first = self._lender.slot_after(self._slot)
             second = self._lender.slot_after(first)
             self._next_slots = bytes(second if slot == first else first for slot in range(256))
-        self.with_caller[envs if self._has_single_rows else self._board.rows_of(row_numbers(envs))] = False
+        rows = envs if self._has_single_rows else self._board.rows_of(row_numbers(envs))
+        self.with_caller[rows] = False
         queue = self._queue
         queue.tasks[envs] = tasks
         queue.payloads.update(payloads)
@@ -277,7 +281,7 @@ class Dispatcher:
         if rows is None and isinstance(queue, EnvLanesQueue) and lane in queue.asked:
             queue.asked.pop(lane).answers[lane] = message
             return
-        if rows is None:
+        if rows is None:  # The order came from `send_all`, and covers the whole worker.
             rows = row_numbers(self._board.rows(self._supervisor.spans[lane // LANES]))
         arrival = Arrival(lane, rows)
         if message:
@@ -313,7 +317,9 @@ class Dispatcher:
         self._supervisor.is_mid_call = True
         while not self._lanes_of_halves[parity].isdisjoint(self._queue.rows_sent):
             self.collect(None)
-        own, others, has_messages = [], deque[Arrival](), False
+        own = []
+        others: deque[Arrival] = deque()
+        has_messages = False
         for arrival in self._arrivals:
             if arrival.lane % LANES == parity:
                 own.append(arrival)

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,14 @@ _ALL = frozenset(range(SLOTS))
 _SPARE_SLOTS = 2  # Never lent: one has the last step while the other takes the next.
 _LEND_BYTES = 1 << 20  # Below this, copying a leaf is faster than mapping it.
 
-# By id: each loan, its slot, and the slots of its lender that are never to be used again.
-_loans: dict[int, tuple["weakref.ref[np.ndarray]", int, set[int]]] = {}
+
+class _Loan(NamedTuple):
+    mapping: "weakref.ref[np.ndarray]"
+    slot: int
+    retired: set[int]  # The slots of its lender that are never to be used again.
+
+
+_loans: dict[int, _Loan] = {}  # By the id of the mapping.
 
 
 class Lender:
@@ -28,7 +34,10 @@ class Lender:
     """
 
     def __init__(self, board: Board, file: Any, copy: bool, may_lend: bool) -> None:
-        self._board, self._file, self._copy, self._owner = board, file, copy, os.getpid()
+        self._board = board
+        self._file = file
+        self._copy = copy
+        self._owner = os.getpid()
         large = any(leaf[0].nbytes >= _LEND_BYTES for leaf in board.leaves)
         self.lends = may_lend and copy and file is not None and large and native.LENDS
         self.is_needed = self.lends or not copy
@@ -53,11 +62,8 @@ class Lender:
         if not self.lends or len(self._taken()) >= SLOTS - _SPARE_SLOTS:
             return None
         loan = native.map_file(self._file, board.slot_bytes, board.slot_start(slot), private=True)
-        _loans[id(loan)] = (
-            weakref.ref(loan, functools.partial(_return, id(loan), self._lent)),
-            slot,
-            self._retired,
-        )
+        reference = weakref.ref(loan, functools.partial(_give_back, id(loan), self._lent))
+        _loans[id(loan)] = _Loan(reference, slot, self._retired)
         self._lent.add(slot)
         return [
             np.ndarray(own.shape, own.dtype, loan, board.offsets[number])
@@ -67,17 +73,15 @@ class Lender:
         ]
 
     def close(self) -> None:
-        """Free the slots that the caller cannot see: a loan, or any process forked since, keeps the file
-        open.
-        """
+        """Free the slots that the caller cannot see. A loan or a forked process would keep them all."""
         board = self._board
         if self._copy and self._file is not None and os.getpid() == self._owner:
             for slot in set(range(board.plan.slots)) - self._taken():
                 native.free_pages(board.buffer[board.slot_start(slot) : board.slot_start(slot + 1)])
 
 
-def _return(key: int, lent: set[int], _: Any) -> None:
-    lent.discard(_loans.pop(key)[1])
+def _give_back(key: int, lent: set[int], _: Any) -> None:
+    lent.discard(_loans.pop(key).slot)
 
 
 @functools.cache

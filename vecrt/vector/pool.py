@@ -56,19 +56,22 @@ class Pool(Base):
         factories = arguments.check_factories(env_fns)
         check_count("batch_size", batch_size, 1)
         self._wanted_size = batch_size
-        self._open(factories, Options.of(num_workers=num_workers, **keywords | {"copy": True}), 2)
+        keywords["copy"] = True  # Other envs write their next results while the caller has a batch.
+        self._open(factories, Options.of(num_workers=num_workers, **keywords), slots=2)
         self._statistics = None
         if episode_statistics:
             self._statistics = EpisodeStatistics(self._runner.counter, self._flags, self.num_envs)
             self._runner.counts_steps = True
-        self._handed = (-1, b"")  # The dispatcher's count of sends at the last batch, and that batch's ids.
+        # The dispatcher's count of sends at the last batch, and that batch's ids. Ids that come straight
+        # back need no checks.
+        self._last_handed = (-1, b"")
 
     def _batch_size(self) -> int:
         self.batch_size = size = self._wanted_size or self.num_envs
         sizes = sorted(set(np.diff(self._plan.edges).tolist()))
         if size > self.num_envs:
             raise ValueError(f"`batch_size` is {size}, but there are only {self.num_envs} envs")
-        if size < self.num_envs and (sizes[1:] or size % sizes[0]):
+        if size < self.num_envs and (len(sizes) > 1 or size % sizes[0]):
             raise ValueError(
                 f"an env's rows come together, so every env needs as many, and `batch_size` must be a "
                 f"multiple of that: got {size}, for envs of {' or '.join(map(str, sizes))} rows"
@@ -129,7 +132,7 @@ class Pool(Base):
         if arrays.is_tensor(env_id):
             env_id = arrays.to_numpy(env_id)
         is_array = type(env_id) is np.ndarray and env_id.dtype == np.int32
-        if is_array and (self._dispatcher.sends, env_id.tobytes()) == self._handed:
+        if is_array and (self._dispatcher.sends, env_id.tobytes()) == self._last_handed:
             rows = env_id.astype(np.intp).ravel()
         else:
             rows = np.array(arguments.choose(env_id, self.num_envs), np.intp)
@@ -174,9 +177,10 @@ class Pool(Base):
             self._statistics.add(batch)
         infos = batch.infos
         if "env_id" in infos:  # `send` needs that name.
-            infos["own_env_id"], infos["_own_env_id"] = infos.pop("env_id"), infos.pop("_env_id")
+            infos["own_env_id"] = infos.pop("env_id")
+            infos["_own_env_id"] = infos.pop("_env_id")
         infos["env_id"] = ids = row_numbers(batch.rows).astype(np.int32)
-        self._handed = dispatcher.sends, ids.tobytes()
+        self._last_handed = dispatcher.sends, ids.tobytes()
         return self._result(batch)
 
     def _next_batch(self, least: int, timeout: float | None) -> Batch | None:
@@ -249,8 +253,10 @@ class Pool(Base):
             self._supervisor.end()
             ended = dispatcher.latest("ended", slice(0, self.num_envs))
             self._refuse_ended(ended.nonzero()[0], "with async_reset(env_id=ids)")
-        if dispatcher.rows_away and (batch := dispatcher.receive(dispatcher.rows_away)) and self._statistics:
-            self._statistics.add(batch)
+        if dispatcher.rows_away:
+            batch = dispatcher.receive(dispatcher.rows_away)
+            if batch and self._statistics:
+                self._statistics.add(batch)
         rollout = self._runner.rollout_in_caller(request, self._source())
         self._after_acting()
         return rollout

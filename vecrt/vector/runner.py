@@ -86,7 +86,8 @@ class PolicyRunner:
         self._carried.stale |= stepped
         if not self.counts_steps:
             self.counter.forget(stepped)
-        self._stepped[:] = self.has_manual_steps = False
+        self._stepped[:] = False
+        self.has_manual_steps = False
 
     def check_mask_key(self, mask_key: Any) -> None:
         if mask_key is None:
@@ -106,9 +107,8 @@ class PolicyRunner:
             raise ValueError(
                 "a batched env whose autoreset is disabled cannot be reset row by row in a rollout"
             )
-        return RolloutRequest(
-            policy, rolling.spec_for(self._board, int(steps), checked_info_keys(info_keys)), mask_key
-        )
+        spec = rolling.spec_for(self._board, int(steps), checked_info_keys(info_keys))
+        return RolloutRequest(policy, spec, mask_key)
 
     def actor(self, policy: AnyPolicy, mask_key: str | None) -> Actor:
         board, carried = self._board, self._carried_for(policy, mask_key)

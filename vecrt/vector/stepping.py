@@ -96,9 +96,10 @@ class SteppedEnvs:
         batch.observations, batch.reset_infos = self._envs.reset(options={"reset_mask": is_over})
         after = latest_events(self._envs)
         if after is not None:
-            batch.events[is_over] = (batch.events & ~np.uint8(events.IDLE) | after & ~np.uint8(events.VOID))[
-                is_over
-            ]
+            # These rows now hold a step and the reset after it, so they are neither idle nor void.
+            of_step = batch.events & ~np.uint8(events.IDLE)
+            of_reset = after & ~np.uint8(events.VOID)
+            batch.events[is_over] = (of_step | of_reset)[is_over]
 
     @property
     def _has_tensors(self) -> bool:
