@@ -60,7 +60,7 @@ class _TolerantSupervisor(Supervisor):
 
     def _recover(self, lane: int, reply: Reply) -> Fault | None:
         fault = super()._recover(lane, reply)
-        if fault is None or self.board is None:
+        if fault is None or self._recovery.board is None:
             return fault
         self._retired.add(lane // LANES)
         if left := len(self.spans) - len(self._retired):

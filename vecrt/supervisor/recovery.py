@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from vecrt.batching import pickling
 from vecrt.board import journal
+from vecrt.board.board import Board
 from vecrt.board.protocol import ABANDON, LaneMap, Order, Reply, request
 from vecrt.supervisor import restarts
 from vecrt.supervisor.backend import Backend
@@ -51,13 +52,14 @@ class Recovery:
     `pending` is the supervisor's own dict of orders by lane. It is only read here.
 
     Attributes:
+        board: None until the envs are built, and after they are closed.
         keeps_results: An env may be replaced, so every reply must be noted.
         restarts_after_calls: An env that raises in a call is rebuilt, as one that raises in a step is.
         replacing: The workers that take one order at a time, until a new one has answered.
     """
 
     def __init__(self, backend: Backend, options: Options, pending: dict[int, Order]) -> None:
-        self.board: Any = None
+        self.board: Board | None = None
         self.histories = [restarts.History(env) for env in range(backend.spans[-1].stop)]
         self.restarts_after_calls = False
         self.replacing: set[int] = set()
@@ -105,13 +107,20 @@ class Recovery:
         self.replacing.discard(worker)
         if order.observes:
             state.has_results = True
-            if self.board.codecs and self.keeps_results:
-                report = bytes(journal.split_reply(message)[1] if order.rolls else message)
-                row, edges = 0, self.board.plan.edges
-                for env in self._lanes.envs_of(lane, order.is_half):
-                    if self.board.tasks[env]:
-                        self.histories[env].ragged = report, row
-                        row += edges[env + 1] - edges[env]
+            if self.keeps_results and self.board is not None and self.board.codecs:
+                self._keep_ragged(self.board, lane, order, message)
+
+    def _keep_ragged(self, board: Board, lane: int, order: Order, message: Any) -> None:
+        """Ragged leaves are in the reply, and not on the board, so a replacement needs a copy of that."""
+        if order.rolls:
+            _, message = journal.split_reply(message)
+        report = bytes(message)
+        edges = board.plan.edges
+        row = 0
+        for env in self._lanes.envs_of(lane, order.is_half):
+            if board.tasks[env]:
+                self.histories[env].ragged = report, row
+                row += edges[env + 1] - edges[env]
 
     def read_failure(self, lane: int, reply: Reply) -> Diagnosis:
         if not reply.loss:
@@ -156,14 +165,16 @@ class Recovery:
                 {lane: self.begin_rebuild(lane, self._spans[worker], new_process=True, is_first=True)}
             )
             return True
-        if self.board is None:
+        board = self.board
+        if board is None:
             return False
         reason = failure.cause.partition("\n")[0]
         for env in failure.lost:
             self.histories[env].last_rebuild_reason = reason
-        if self.keeper and self.keeper.skips_failures and self._have_tasks_to_give_up(failure.suspects):
+        has_tasks_left = any(board.tasks[env] != ABANDON for env in failure.suspects)
+        if self.keeper and self.keeper.skips_failures and has_tasks_left:
             self.keeper.skip_failed(failure.suspects, failure.error)
-            self.board.tasks[list(failure.suspects)] = ABANDON
+            board.tasks[list(failure.suspects)] = ABANDON
             self._backend.send({lane: self.begin_rebuild(lane, failure.lost, is_gone)})
             return True
         paid: Collection[int] = ()
@@ -178,9 +189,6 @@ class Recovery:
         if delay is not None:
             self._backend.send({lane: self.begin_rebuild(lane, failure.lost, is_gone, delay)})
         return delay is not None
-
-    def _have_tasks_to_give_up(self, suspects: Sequence[int]) -> bool:
-        return any(self.board.tasks[env] != ABANDON for env in suspects)
 
     def unbuilt_of(self, worker: int) -> set[int]:
         return {env for envs in self._unbuilt.values() for env in envs if env in self._spans[worker]}
@@ -205,8 +213,9 @@ class Recovery:
             return order
         if notice := restarts.take_lost_calls_notice([self.histories[env] for env in envs]):
             restarts.logger.warning("rebuilding %s. %s", name_envs(envs), notice)
-        moving = self._envs_with_tasks(worker)
-        replacements, opened = {}, dict[bytes, list[Any]]()
+        moving = self._envs_with_tasks(board, worker)
+        replacements = {}
+        opened: dict[bytes, list[Any]] = {}  # Envs share their replies, and each is unpacked once.
         for env in envs:
             last_slot = board.previous[env] if env in moving else board.slots[env]
             replacements[env] = self.histories[env].replacement(
@@ -215,11 +224,11 @@ class Recovery:
         rebuild = request("rebuild", board.plan, replacements, delay, state.journal, order.message, is_first)
         return order._replace(message=rebuild.message)
 
-    def _envs_with_tasks(self, worker: int) -> set[int]:
+    def _envs_with_tasks(self, board: Board, worker: int) -> set[int]:
         """Those whose results a pending order has yet to deliver."""
         found: set[int] = set()
         for lane, order in self._pending.items():
             if order.observes and self._lanes.worker_of(lane) == worker:
                 envs = self._lanes.envs_of(lane, order.is_half)
-                found.update(env for env in envs if self.board.tasks[env])
+                found.update(env for env in envs if board.tasks[env])
         return found

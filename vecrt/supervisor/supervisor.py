@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gymnasium.error import ClosedEnvironmentError
 
 from vecrt.batching import pickling
+from vecrt.board.board import Board
 from vecrt.board.protocol import (
     FAILED,
     LANES,
@@ -61,8 +62,8 @@ class Supervisor:
     """
 
     def __init__(self, backend: Backend, options: Options, name: str) -> None:
-        self.backend, self.spans = backend, backend.spans
-        self.board: Any = None
+        self.backend = backend
+        self.spans = backend.spans
         self.activity: str | None = None
         self.needs_reset: str | None = None
         self.is_closed = False
@@ -70,7 +71,9 @@ class Supervisor:
         _supervisors.add(self)
         self.submissions = 0
         self.usual_orders = dict.fromkeys(range(0, LANES * len(self.spans), LANES), Order())
-        self._options, self._name, self._owner = options, name, os.getpid()
+        self._options = options
+        self._name = name
+        self._owner = os.getpid()
         self._pending: dict[int, Order] = {}
         self._queue: dict[int, None] = {}  # The lanes whose pending orders are held back, oldest first.
         self._lanes = LaneMap(self.spans)
@@ -86,6 +89,12 @@ class Supervisor:
         self._limit = limit if limit and limit < len(self.spans) else None
         self._is_plain = self._limit is None and not options.recycles
 
+    @property
+    def board(self) -> Board:
+        """From `start` until `close`."""
+        assert self._recovery.board is not None
+        return self._recovery.board
+
     def start(self, slots: int, any_bounds: bool) -> tuple[list[Description], dict[str, Any], str | None]:
         """Build the envs, in parallel, and lay out the board. Also returns the metadata and render mode."""
         options = self._options
@@ -94,8 +103,7 @@ class Supervisor:
         shares, metadata, render_modes = zip(*map(pickling.loads, built))
         found = [description for share in shares for description in share]
         plan = make_plan(found, self._options, len(self.spans), slots, any_bounds)
-        self.board = self.backend.open_board(plan)
-        self._recovery.board = self.board
+        self._recovery.board = self.backend.open_board(plan)
         self._ask_all(request("attach", self.board.plan))
         if self._options.recycles:
             self._recycler = Recycler(self.backend, self._options)
@@ -388,7 +396,8 @@ class Supervisor:
         With `finish`, pending orders get half the time first. A forked child ends nothing.
         """
         was_sound, deadline = self.is_sound, monotonic() + grace
-        self.is_closed, self._broken, self.board = True, "it is closed", None
+        self.is_closed = True
+        self._broken = "it is closed"
         self._recovery.board = None
         if os.getpid() != self._owner:
             return

@@ -8,7 +8,6 @@ import numpy as np
 
 from vecrt.batching.batch import Batch, RowIndex, StepResult, row_numbers
 from vecrt.batching.records import Block
-from vecrt.board.board import Board
 from vecrt.board.protocol import LANES, STEP, Order
 from vecrt.board.reading import Reader
 from vecrt.supervisor.supervisor import Supervisor
@@ -50,7 +49,7 @@ class Dispatcher:
         lists_infos: bool,
         is_pool: bool,
     ) -> None:
-        board: Board = supervisor.board
+        board = supervisor.board
         self._supervisor = supervisor
         self._board = board
         self._lender = lender

@@ -19,7 +19,6 @@ from vecrt.batching import arrays, masks
 from vecrt.batching.batch import RowIndex
 from vecrt.batching.rollouts import Rollout
 from vecrt.board import protocol
-from vecrt.board.board import Board
 from vecrt.supervisor.checks import check_count
 from vecrt.supervisor.recovery import EpisodeKeeper
 from vecrt.supervisor.supervisor import Supervisor
@@ -56,7 +55,7 @@ class PolicyRunner:
     def __init__(self, supervisor: Supervisor, dispatcher: Dispatcher, device: "Device | None") -> None:
         self._supervisor = supervisor
         self._dispatcher = dispatcher
-        self._board: Board = supervisor.board
+        self._board = supervisor.board
         self._device = device
         self._all_rows = slice(0, self._board.size)
         self._carried = Carried.nothing(self._board.size)
