@@ -37,10 +37,9 @@ _TURN_SECONDS = 0.002  # For async envs in the caller, between two looks at the 
 
 def count_workers(envs: int, options: Options) -> int:
     wanted = options.num_workers
-    return max(
-        1,
-        min(envs, min(native.usable_cores(), options.max_concurrency or envs) if wanted is None else wanted),
-    )
+    if wanted is None:
+        wanted = min(native.usable_cores(), options.max_concurrency or envs)
+    return max(1, min(envs, wanted))  # With 0 workers, the caller is the one.
 
 
 def local_backend(factories: Sequence[Factory], options: Options) -> "LocalBackend":
@@ -86,8 +85,10 @@ class LocalBackend:
         # What a step usually gets: 0 from every worker, which is success with no message.
         self._all_ok_replies = {LANES * worker: 0 for worker in range(len(shares))}
         allowed = sorted(native.affinity() or ())
-        homes = allowed if len(process_shares) == len(allowed) == len(shares) else [-1] * len(process_shares)
-        origin, threads = Origin.capture(), max(1, cores // len(shares))
+        has_core_each = len(process_shares) == len(allowed) == len(shares)
+        homes = allowed if has_core_each else [-1] * len(process_shares)
+        origin = Origin.capture()
+        threads = max(1, cores // len(shares))
         self._specs = [
             WorkerSpec(
                 worker=worker,
@@ -244,8 +245,9 @@ class LocalBackend:
         return {lane: word and self._reply(lane, word) for lane, word in words.items()}
 
     def _reply(self, lane: int, word: int) -> Any:
-        message = self._mailboxes[lane].read(word >> SIZE_SHIFT)
-        return Reply(flags, message) if (flags := word % (1 << SIZE_SHIFT)) else message
+        size, flags = divmod(word, 1 << SIZE_SHIFT)
+        message = self._mailboxes[lane].read(size)
+        return Reply(flags, message) if flags else message
 
     def _find_losses(self) -> dict[int, Reply]:
         """Find the busy lanes whose worker has died or hangs. An idle one is found by its next order."""

@@ -45,6 +45,13 @@ class Fault(NamedTuple):
     fatal_reason: str | None  # None if the envs can go on after a reset.
 
 
+def _merge_faults(first: Fault | None, second: Fault | None) -> Fault | None:
+    """The first error is the one to raise, and it is fatal if either is."""
+    if first is None or second is None:
+        return first or second
+    return Fault(first.error, first.fatal_reason or second.fatal_reason)
+
+
 class Supervisor:
     """`submit` orders by lane, then `wait` for some or all.
 
@@ -123,22 +130,26 @@ class Supervisor:
         if self._broken:
             self._raise_broken()
         if self.is_mid_call:
-            self.needs_reset = "a call was interrupted"
-            self.activity, self._replies = None, {}
-            self._queue.clear()
-            self._pending.clear()
-            self._pending.update(dict.fromkeys(self.backend.owing(), NOTHING))
-            self._recovery.forget_results()
-            for worker in range(len(self.spans)):
-                if self._recovery.unbuilt_of(worker):
-                    first, second = lanes_of(worker)
-                    self._pending[first] = NOTHING
-                    self._pending.pop(second, None)
-                    self.backend.send(
-                        {first: self._recovery.begin_rebuild(first, self.spans[worker], new_process=True)}
-                    )
-            self.is_mid_call = False
+            self._start_over()
         return not (self.activity or self.needs_reset or self._pending)
+
+    def _start_over(self) -> None:
+        """After an interrupt the books may be half kept, so take from the backend what is still owed."""
+        self.needs_reset = "a call was interrupted"
+        self.activity = None
+        self._replies = {}
+        self._queue.clear()
+        self._pending.clear()
+        self._pending.update(dict.fromkeys(self.backend.owing(), NOTHING))
+        self._recovery.forget_results()
+        for worker, span in enumerate(self.spans):
+            if self._recovery.unbuilt_of(worker):  # Nobody knows how far that rebuild got.
+                first, second = lanes_of(worker)
+                self._pending[first] = NOTHING
+                self._pending.pop(second, None)
+                rebuild = self._recovery.begin_rebuild(first, span, new_process=True)
+                self.backend.send({first: rebuild})
+        self.is_mid_call = False
 
     def end(self) -> None:
         self.is_mid_call = False
@@ -239,11 +250,10 @@ class Supervisor:
     def _recycles_before(self, worker: int, order: Order) -> bool:
         if self._recycler is None or not order.observes:
             return False
-        if self._recovery.keeper is None:
+        keeper = self._recovery.keeper
+        if keeper is None:
             return bool(order.steps) and self._recycler.is_due(worker)
-        return self._recycler.is_due(worker) and not self._recovery.keeper.has_episode_running(
-            self.spans[worker]
-        )
+        return self._recycler.is_due(worker) and not keeper.has_episode_running(self.spans[worker])
 
     def _has_other_running(self, lane: int) -> bool:
         """Whether another lane of the same worker has an order that was sent."""
@@ -295,16 +305,18 @@ class Supervisor:
         patience = SLICE if timeout is None else min(timeout, SLICE)
         while pending:
             fault = None
-            found, received = received or self.backend.wait(every and not self._queue, patience), None
+            found = received or self.backend.wait(every and not self._queue, patience)
+            received = None
             for lane, reply in found.items():
                 if type(reply) is Reply:
                     if reply.loss or reply.flags & FAILED:
-                        fault = self._merge_faults(fault, self._recover(lane, reply))
+                        fault = _merge_faults(fault, self._recover(lane, reply))
                         continue
                     if reply.flags & MOSTLY_WAITS:
                         self._advise(lane // LANES)
                     reply = reply.message
-                order, replies[lane] = pending.pop(lane), reply
+                order = pending.pop(lane)
+                replies[lane] = reply
                 if self._recovery.keeps_results or order.message:
                     self._recovery.note_success(lane, order, reply)
                     if order is _ONLY_REBUILD:
@@ -327,13 +339,6 @@ class Supervisor:
                 return None
         self.activity, self._replies = None, {}
         return replies
-
-    @staticmethod
-    def _merge_faults(first: Fault | None, second: Fault | None) -> Fault | None:
-        """The first error is the one to raise, and it is fatal if either is."""
-        if first is None or second is None:
-            return first or second
-        return Fault(first.error, first.fatal_reason or second.fatal_reason)
 
     def drain(self, timeout: float | None = None) -> bool:
         """Wait for orders whose results nobody wants any more, and drop those. Returns False on a timeout."""
