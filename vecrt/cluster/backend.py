@@ -76,7 +76,9 @@ class RayBackend:
         names_envs: False names a lost actor by its number, and not by its envs.
     """
 
-    scale_option, file, is_remote = "num_actors", None, True
+    scale_option = "num_actors"
+    file = None
+    is_remote = True
 
     def __init__(
         self, placement: Placement, factories: Sequence[Factory], options: Options, first_ready: bool
@@ -254,7 +256,9 @@ class RayBackend:
         epoch, packed, inspected = pickle.loads(frames[0])
         if epoch != self._epoch:
             return
-        line.request, line.inspected, rest = None, inspected or line.inspected, iter(frames[1:])
+        line.request = None
+        line.inspected = inspected or line.inspected
+        rest = iter(frames[1:])
         for own, reply, results in packed:
             if own not in line.running:  # After an interrupt, the idle lane of a worker that was replaced.
                 continue
@@ -310,7 +314,9 @@ class RayBackend:
             for line in self._lines:
                 if line.link:
                     line.link.drop_partial_reply()
-                line.request, line.has_plan, line.unsent = None, False, []
+                line.request = None
+                line.has_plan = False
+                line.unsent = []
                 line.running = {own: False for worker in line.started for own in lanes_of(worker)}
             return [LANES * line.first + own for line in self._lines for own in line.running]
 

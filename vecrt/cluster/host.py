@@ -31,10 +31,12 @@ class Host:
     `setup` is unpickled by the first `exchange`, which then has any error.
     """
 
+    _backend: LocalBackend  # From the first request on.
+    _wires: Wires  # From the request with the plan on.
+
     def __init__(self, setup: bytes) -> None:
         self._setup = setup
-        self._backend: Any = None
-        self._wires: Any = None
+        self._is_open = False
         self._running: dict[int, Order] = {}  # By lane.
         self._started: set[int] = set()
         self._epoch = 0
@@ -47,7 +49,7 @@ class Host:
         inline.InlineWorker.may_use_alarm = True
         shares, options, cores = pickle.loads(self._setup)
         # Only a process of its own can be timed out, recycled, or given threads or variables.
-        is_apart = shares[1:] or options.step_timeout or options.recycles or options.threads_per_worker
+        is_apart = len(shares) > 1 or options.step_timeout or options.recycles or options.threads_per_worker
         is_apart = is_apart or any(share.variables for share in shares)
         options = dataclasses.replace(
             options, num_workers=None if is_apart else 0, context=options.context or CLEAN_START
@@ -57,11 +59,12 @@ class Host:
         with users_variables():
             self._backend = LocalBackend(shares, options, cores, is_dedicated=True)
         self._lanes = LaneMap(self._backend.spans)
+        self._is_open = True
 
     def exchange(self, message: bytes) -> list[Any]:
         """Return the frames of the reply."""
         fields = pickle.loads(message)
-        if isinstance(fields, float):
+        if isinstance(fields, float):  # The request to close, which has only the envs' time for that.
             return [CLOSED, *[warning.encode() for warning in self._close(grace=fields)]]
         request = Request(*fields)
         self._prepare(request)
@@ -77,7 +80,7 @@ class Host:
         return [pickle.dumps((request.epoch, packed, inspected), pickle.HIGHEST_PROTOCOL), *frames]
 
     def _prepare(self, request: Request) -> None:
-        if self._backend is None:
+        if not self._is_open:
             self._open()
         if request.plan is not None:
             self._wires = Wires(self._backend.open_board(pickle.loads(request.plan)), self._backend.spans)
@@ -129,8 +132,9 @@ class Host:
             has_failed, reply = False, reply and bytes(reply)
         if order.rolls:
             self._backend.release(lane)
-        has_results = order.observes and not has_failed
-        return lane, reply, self._wires.of(lane, order.is_half).pack_results(frames) if has_results else None
+        if has_failed or not order.observes:
+            return lane, reply, None
+        return lane, reply, self._wires.of(lane, order.is_half).pack_results(frames)
 
     def call(self, request: bytes) -> list[bytes]:
         """`exchange` as a Ray call."""
@@ -151,9 +155,9 @@ class Host:
 
     def _close(self, grace: float) -> list[str]:
         """Returns the warnings, which belong in the driver's log."""
-        backend, self._backend = self._backend, None
         logged = logging.handlers.BufferingHandler(capacity=sys.maxsize)
         logging.getLogger("vecrt").addHandler(logged)
-        if backend:
-            backend.close(grace)
+        if self._is_open:
+            self._is_open = False
+            self._backend.close(grace)
         return [record.getMessage() for record in logged.buffer]

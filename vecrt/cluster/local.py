@@ -132,7 +132,6 @@ def _keeper() -> Iterator["subprocess.Popen[str]"]:
         try:
             yield keeper
         finally:
+            # An empty line ends it. Closing the pipe is not enough, since a forked child may hold it.
             with contextlib.suppress(BrokenPipeError):
-                print(
-                    file=keeper.stdin, flush=True
-                )  # Closing is not enough: a forked child may hold the pipe.
+                print(file=keeper.stdin, flush=True)

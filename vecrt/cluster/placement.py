@@ -57,7 +57,9 @@ class Needs:
         return max(1, int(self.cpus_per_actor))
 
     def fitting(self, amounts: dict[str, float], suffix: str = "") -> int:
-        return min(int(amounts.get(name + suffix, 0) / amount + 1e-9) for name, amount in self.bundle.items())
+        """How many actors fit into `amounts`, in which the names of the resources end with `suffix`."""
+        shares = [amounts.get(name + suffix, 0) / amount for name, amount in self.bundle.items()]
+        return int(min(shares) + 1e-9)  # In floats, 0.3 / 0.1 is just under 3.
 
 
 def _are_ports(ports: Any) -> bool:
@@ -74,8 +76,9 @@ def bundles(
     resources: dict[str, float] | None = None,
     driver: dict[str, float] | None = None,
 ) -> list[dict[str, float]]:
-    """What a Ray Tune trial must reserve: a bundle for its own code, one CPU by default, and one for each
-    actor.
+    """What a Ray Tune trial must reserve.
+
+    The first bundle is for the trial's own code, and has one CPU by default. Then each actor has one.
     """
     check_count("num_actors", num_actors, 1, optional=False)
     needs = Needs(num_actors, cpus_per_actor, gpus_per_actor, resources)
@@ -114,9 +117,8 @@ class Placement:
 
     def _choose_count(self, most: int) -> int:
         def capacity() -> int:
-            return min(
-                most, sum(self.needs.fitting(node["Resources"]) for node in ray.nodes() if node["Alive"])
-            )
+            rooms = [self.needs.fitting(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+            return min(most, sum(rooms))
 
         def free() -> int:
             return min(capacity(), self.needs.fitting(ray.available_resources()))
@@ -148,7 +150,10 @@ class Placement:
                 self.needs.fitting(amounts, f"_group_{index}_{self._group.id.hex()}") for index in indices
             ]
             # The last bundles first, since the first is usually the caller's own.
-            return [index for turn in range(max(rooms)) for index in reversed(indices) if rooms[index] > turn]
+            places = []
+            for turn in range(max(rooms)):
+                places += [index for index in reversed(indices) if rooms[index] > turn]
+            return places
 
         time.sleep(_LAG_SECONDS / 2)
         if not _wait(lambda: len(free()) >= (wanted or 1), self._deadline):

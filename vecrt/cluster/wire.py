@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vecrt.board.board import Board
-from vecrt.board.protocol import LaneMap, as_slice, is_env_lane
+from vecrt.board.protocol import SKIP, LaneMap, as_slice, is_env_lane
 
 _OWN_FRAME = 1 << 16  # A column of this many bytes is sent from where it lies. Smaller ones are joined.
 
@@ -15,10 +15,13 @@ def _bytes(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def _fill(views: list[memoryview], data: Any) -> None:
+def _fill(views: list[memoryview], data: bytes) -> None:
+    """Spread `data` over the views, in their order."""
     start = 0
     for view in views:
-        view[:] = data[start : (start := start + len(view))]
+        stop = start + len(view)
+        view[:] = data[start:stop]
+        start = stop
 
 
 class Wire:
@@ -28,33 +31,34 @@ class Wire:
     """
 
     def __init__(self, board: Board, span: range, envs: range) -> None:
-        self._board, self._rows = board, board.rows(span)
+        self._board = board
+        self._rows = board.rows(span)
         self._own_rows = board.rows_of(np.array(envs, np.intp))
         self._is_whole = envs == span
         own = as_slice(envs)
-        self._tasks, self._slots = board.tasks[own], board.slots[own]
-        self._sizes = np.diff(board.plan.edges[span.start : span.stop + 1])[
-            envs.start - span.start :: envs.step
-        ]
-        # The other lane's cells go along. While it has an order, they are the same on both sides.
-        cells = [column[as_slice(span)] for column in (board.tasks, board.slots, board.previous)]
-        self._orders = [
-            _bytes(x) for x in (*cells, *[x[self._rows] for x in board.actions.codes + board.actions.cells])
-        ]
+        self._tasks = board.tasks[own]
+        self._slots = board.slots[own]
         self._seconds = board.seconds[own]
         self._info_sizes = board.info_sizes
-        self._whole: dict[tuple[int, bool], tuple[list[memoryview], list[memoryview]]] = {}
+        edges = board.plan.edges
+        self._sizes = np.array([edges[env + 1] - edges[env] for env in envs], np.intp)
+        # The other lane's cells go along. While it has an order, they are the same on both sides.
+        cells = [column[as_slice(span)] for column in (board.tasks, board.slots, board.previous)]
+        actions = [column[self._rows] for column in board.actions.codes + board.actions.cells]
+        self._order_views = [_bytes(array) for array in cells + actions]
+        self._result_views: dict[tuple[int, bool], tuple[list[memoryview], list[memoryview]]] = {}
 
     def pack_order(self) -> bytes:
-        return b"".join(self._orders)
+        return b"".join(self._order_views)
 
     def unpack_order(self, data: bytes) -> None:
-        _fill(self._orders, data)
+        _fill(self._order_views, data)
 
     def _index(self) -> tuple[Any, Any]:
         """Where the results are: one slot and a slice, or in a pool an array of each."""
         slots = self._slots.tobytes()
-        if self._is_whole and 0 not in self._tasks.tobytes() and slots.count(slots[0]) == len(slots):
+        all_have_tasks = self._is_whole and SKIP not in self._tasks.tobytes()
+        if all_have_tasks and slots.count(slots[0]) == len(slots):
             return slots[0], self._rows
         chosen = np.repeat(self._tasks, self._sizes).nonzero()[0]
         return np.repeat(self._slots, self._sizes)[chosen], self._own_rows[chosen]
@@ -64,14 +68,16 @@ class Wire:
         return [*columns, self._board.infos] if has_infos else columns
 
     def _views(self, slot: int, has_infos: bool) -> tuple[list[memoryview], list[memoryview]]:
-        if (slot, has_infos) not in self._whole:
+        """The small and the large columns of all the worker's rows in one slot."""
+        if (slot, has_infos) not in self._result_views:
             views = [_bytes(column[slot, self._rows]) for column in self._columns(has_infos)]
+            small = [view for view in views if len(view) < _OWN_FRAME]
             large = [view for view in views if len(view) >= _OWN_FRAME]
-            self._whole[slot, has_infos] = [view for view in views if len(view) < _OWN_FRAME], large
-        return self._whole[slot, has_infos]
+            self._result_views[slot, has_infos] = small, large
+        return self._result_views[slot, has_infos]
 
     def pack_results(self, frames: list[Any]) -> tuple[bool, bytes, bytes]:
-        """Add the large columns to `frames`, and return the rest."""
+        """Add the large columns to `frames`. Return whether infos are there, the envs' times and the rest."""
         slots, rows = self._index()
         has_infos = self._info_sizes is not None and any(self._info_sizes[slots, rows].tolist())
         if isinstance(rows, slice):
@@ -96,9 +102,8 @@ class Wire:
                 view[:] = next(frames)
             return
         for column in self._columns(has_infos):
-            column[slots, rows] = np.frombuffer(next(frames), column.dtype).reshape(
-                len(rows), *column.shape[2:]
-            )
+            values = np.frombuffer(next(frames), column.dtype)
+            column[slots, rows] = values.reshape(len(rows), *column.shape[2:])
 
 
 class Wires:

@@ -64,7 +64,8 @@ class LocalBackend:
     `is_dedicated` says that this process is vecrt's own, as a Ray actor is, and not the user's.
     """
 
-    scale_option, is_remote = "num_workers", False
+    scale_option = "num_workers"
+    is_remote = False
 
     def __init__(
         self, shares: Sequence[Share], options: Options, cores: int, is_dedicated: bool = False

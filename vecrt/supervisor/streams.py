@@ -21,9 +21,7 @@ class _Use(enum.Enum):
     """What one of a worker's two lanes is doing."""
 
     FREE = enum.auto()
-    UNWANTED = (
-        enum.auto()
-    )  # Its reply is of no interest: that of a hand-over, or one from before an interrupt.
+    UNWANTED = enum.auto()  # Its reply is that of a hand-over, or one from before an interrupt.
     WHOLE = enum.auto()
     FETCHING = enum.auto()
 
