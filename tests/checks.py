@@ -137,7 +137,7 @@ def interrupted(function, line, kind=Interrupt):
 
     def trace(frame, event, _):
         # A handler's exception is dropped in a finalizer or a callback, so there it would test nothing.
-        is_callback = frame.f_code.co_name in ("__del__", "_return", "_close_in_child")
+        is_callback = frame.f_code.co_name in ("__del__", "_give_back", "_close_in_child")
         if os.getpid() != owner or is_callback or frame.f_code is Descriptor.__del__.__code__:
             return None
         if event == "line":
