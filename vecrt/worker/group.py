@@ -205,11 +205,11 @@ class Group:
     def rebuild(self, lane: Lane, replacements: dict[int, Replacement]) -> None:
         """Replace envs. The next step of each reports the loss, and its next reset takes the new seed."""
         self._unbuilt.update(replacements)
-        finished = _finished_steps(lane.journal.read().notes)
+        owed = _owed_steps(lane.journal.read().notes)
         places = list(replacements if lane.is_single else self._unbuilt)
-        self._build_each(lane, places, lambda index: self._rebuild(index, finished.get(index)))
+        self._build_each(lane, places, lambda index: self._rebuild(index, owed.get(index)))
 
-    def _rebuild(self, index: int, finished: Result | None) -> None:
+    def _rebuild(self, index: int, owed_result: Result | None) -> None:
         replacement = self._unbuilt[index]
         self._retire(index)
         record = self._build(index, replacement.generation)
@@ -221,7 +221,7 @@ class Group:
         record.seed = replacement.seed
         record.options = replacement.options
         record.restarted = np.ones(record.kind.size, np.bool_)
-        record.finished = finished
+        record.owed_result = owed_result
         if replacement.rows is not None:
             self.inherit(record, replacement.rows)
         self.records[index] = record
@@ -248,8 +248,8 @@ class Group:
         """Let a rebuilt env go on from the last results of the one that it replaces."""
         record.last, record.is_blank = rows, True
         record.kind.last_events = rows.columns["events"]
-        if record.finished:
-            record.state = EnvState.FINISHED
+        if record.owed_result:
+            record.state = EnvState.OWES_LAST_STEP
         else:
             record.state = EnvState.ENDED if rows.columns["ended"].all() else EnvState.LOST
 
@@ -342,17 +342,19 @@ def _lacks(places: dict[int, None], index: int) -> bool:
     return index not in places
 
 
-def _finished_steps(notes: list[Any]) -> dict[int, Result]:
+def _owed_steps(notes: list[Any]) -> dict[int, Result]:
     """From a journal: by place, the last steps of episodes whose results have not been delivered."""
-    finished: dict[int, Result] = {}
+    owed: dict[int, Result] = {}
     for name, *entry in notes:
         if name == "finished":
-            finished[entry[0]] = entry[1]
+            index, result = entry
+            owed[index] = result
         elif name == "passed":
-            finished.pop(entry[0], None)
+            (index,) = entry
+            owed.pop(index, None)
         else:
-            finished.clear()
-    return finished
+            owed.clear()
+    return owed
 
 
 def _rows_of(records: list[Record]) -> Iterator[tuple[int, int]]:

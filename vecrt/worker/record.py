@@ -24,7 +24,9 @@ class EnvState(enum.Enum):
     RUNNING = 0  # It steps.
     ENDED = 1  # It resets.
     LOST = 2  # It reports that its episode was lost with the env that it replaces.
-    FINISHED = 3  # It reports the last step of the env that it replaces, whose same-step autoreset failed.
+    OWES_LAST_STEP = 3  # It reports the last step of the env that it replaces, whose autoreset failed.
+
+    FINISHED = OWES_LAST_STEP  # Only for stored snapshots: early Python 3.11 pickles a member by its name.
 
 
 @dataclass(slots=True)
@@ -44,7 +46,9 @@ class Record:
 
     Attributes:
         last: The last results of the env that it replaces.
-        finished: The step that the state FINISHED reports, or in the state ENDED a reset that is done.
+        owed_result: A result that exists already, and that its next step reports. In the state OWES_LAST_STEP
+            it is the step that ended an episode just before a same-step autoreset failed. In the state ENDED
+            it is a reset that a batched env had to do early.
         restarted: Which of its rows have to report the restart.
         seed: For its first reset.
         is_blank: It has never been reset.
@@ -60,7 +64,7 @@ class Record:
     options: bytes | None = None
     infos: Sequence[records.Record] = ()
     last: Rows | None = None
-    finished: Result | None = None
+    owed_result: Result | None = None
     restarted: np.ndarray | None = None
     seed: int | None = None
     is_blank: bool = False

@@ -144,11 +144,11 @@ class TaskRunner:
         if (task := self._tasks[record.index]) not in protocol.STEPS:
             self._do_other(record, task)
         elif record.state is EnvState.ENDED:
-            early, record.finished = record.finished, None
+            early, record.owed_result = record.owed_result, None
             self._finish_reset(record, (early[0], early[4]) if early else self._autoreset(record))
-        elif record.state is EnvState.FINISHED:
-            assert record.finished is not None
-            self._finish(record, record.finished, _AFTER_END)
+        elif record.state is EnvState.OWES_LAST_STEP:
+            assert record.owed_result is not None
+            self._finish(record, record.owed_result, _AFTER_END)
         elif record.state is EnvState.LOST:
             self._report_loss(record)
         else:
@@ -179,7 +179,7 @@ class TaskRunner:
         self._finish(
             record, kind.lost(layout, with_observations(layout, last, had_ended, first[0])), _AFTER_LOSS
         )
-        record.restarted, record.finished = had_ended, first
+        record.restarted, record.owed_result = had_ended, first
 
     def _finish(self, record: Record, result: Result, env_events: int = 0) -> None:
         """Store the result of a step, after a reset if the mode asks for one.
@@ -219,7 +219,7 @@ class TaskRunner:
         record.infos = infos[earlier_infos:]
         if record.restarted is not None:
             target.columns["events"][record.rows][record.restarted] |= events.RESTARTED
-            record.restarted = record.finished = record.last = None
+            record.restarted = record.owed_result = record.last = None
         if self._info_sizes is not None:  # The core's.
             self._info_sizes[slot, record.row] = 0
             record.direct = record.direct or self._direct(record)
@@ -281,10 +281,10 @@ class TaskRunner:
             self._surroundings.enter(record.index)
         if task == protocol.RESET:
             result = record.kind.first(*self._reset(record, pickling.loads(payload)))
-            record.finished = record.last = None
+            record.owed_result = record.last = None
             return self._store(record, result, _AFTER_RESET)
         if task == protocol.ABANDON:
-            record.finished = record.last = None
+            record.owed_result = record.last = None
             return self._store(record, record.kind.blank(), _AFTER_LOSS)
         if task == protocol.RESTORE:
             self._cells[PHASE] = progress.CALL

@@ -19,7 +19,15 @@ from vecrt.worker.snapshots.outside import Outsides
 from vecrt.worker.surroundings import Surroundings
 
 _FORMAT = b"2"  # The first byte of the data. Snapshots of vecrt 0.2 start as any pickle does.
-_RECORDED = ("state", "last", "finished", "restarted", "seed", "is_blank")
+# The fields of a `Record` that a snapshot holds, by the keys that stored snapshots have for them.
+_RECORDED = {
+    "state": "state",
+    "last": "last",
+    "finished": "owed_result",
+    "restarted": "restarted",
+    "seed": "seed",
+    "is_blank": "is_blank",
+}
 _BESIDE_HOOKS = ("_np_random", "_np_random_seed")
 
 
@@ -79,7 +87,7 @@ class Snapshots:
             place: self._save(record, chain, layer.snapshot_state(), layer) for place, layer in hooked.items()
         }
         states = [_state_of(layer, has_hooks=place in hooked) for place, layer in enumerate(chain)]
-        fields = {name: getattr(record, name) for name in _RECORDED}
+        fields = {key: getattr(record, name) for key, name in _RECORDED.items()}
         fields["infos"] = records.renumbered(record.infos, -record.row)
         classes = [(type(layer).__module__, type(layer).__qualname__) for layer in chain]
         saved_states = self._save(record, chain, states)
@@ -121,8 +129,8 @@ class Snapshots:
             self._surroundings.restore(surroundings)
         else:
             rows, fields = migrations.restore(chain, data)
-        for name in _RECORDED:
-            setattr(record, name, fields[name])
+        for key, name in _RECORDED.items():
+            setattr(record, name, fields[key])
         record.infos = records.renumbered(fields["infos"], record.row)
         record.direct = record.direct_reset = record.kind.known_step = None
         return rows
