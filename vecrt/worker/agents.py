@@ -11,7 +11,7 @@ from vecrt.batching.layout import Layout
 from vecrt.batching.padding import Padding
 from vecrt.batching.spaces import same_space
 from vecrt.board.board import Rows
-from vecrt.worker.kinds import Layered, Result, Single, Slot, samples
+from vecrt.worker.kinds import Kind, Layered, Result, Slot, samples
 
 
 class AgentRows(Layered):
@@ -185,4 +185,4 @@ class AgentDict(AgentRows):
             slot.infos.add(row, info)
 
     def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
-        Single.store_events(self, slot, row, shared, waits)
+        Kind.store_events(self, slot, row, shared, waits)

@@ -73,8 +73,11 @@ def _defines(layer: Any, name: str) -> bool:
     return name in getattr(layer, "__dict__", ()) or hasattr(type(layer), name)
 
 
-class Single:
-    """One agent in one row. The other kinds override what differs for them."""
+class Kind:
+    """The base class of all kinds: single, batched and multi-agent.
+
+    Its methods serve one agent in one row, and the other kinds override what differs for them.
+    """
 
     name: ClassVar[str] = "single"
     takes_turns: ClassVar[bool] = False
@@ -230,7 +233,11 @@ class Single:
         slot.columns["rewards"][rows] = array if is_vector else array.reshape(count + ones)
 
 
-class Layered(Single):
+class Single(Kind):
+    """A Gymnasium env: one agent in one row."""
+
+
+class Layered(Kind):
     """A kind whose wrappers have no `get_wrapper_attr`."""
 
     def _owner(self, name: str) -> Any:

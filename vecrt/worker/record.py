@@ -13,7 +13,7 @@ from vecrt.batching import records
 from vecrt.board.board import Rows
 from vecrt.sensing.in_place import InPlaceEnv, find_in_place
 from vecrt.worker.agents import AgentDict, AgentRows
-from vecrt.worker.kinds import Batched, Plain, Result, Single
+from vecrt.worker.kinds import Batched, Kind, Plain, Result, Single
 from vecrt.worker.turns import TurnRows
 
 
@@ -35,6 +35,7 @@ class Record:
 
     Attributes:
         index: Its place in its group.
+        kind: Holds the env, and knows how it fills its rows.
         row: Its first row on the board.
         direct: While it is running, the compiled core may step it by calling this.
         direct_reset: Once it has ended, the core may reset it by calling this.
@@ -55,7 +56,7 @@ class Record:
     """
 
     index: int
-    kind: Single
+    kind: Kind
     in_place: InPlaceEnv | None = None
     row: int = 0
     state: EnvState = EnvState.RUNNING

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from vecrt.batching import pickling, records
 from vecrt.batching.leaves import children
 from vecrt.board.board import Rows
-from vecrt.worker.kinds import Single, layers
+from vecrt.worker.kinds import Kind, layers
 from vecrt.worker.record import Record
 from vecrt.worker.snapshots import contents, loading, migrations, paths, saving
 from vecrt.worker.snapshots.outside import Outsides
@@ -45,7 +45,7 @@ class Snapshot(NamedTuple):
         return f"Snapshot({self.signature}, {len(self.data)} bytes)"
 
 
-def signature(kind: Single) -> str:
+def signature(kind: Kind) -> str:
     chain = layers(kind.env)
     names = "<".join(type(layer).__name__ for layer in chain)
     is_atari = any(base.__name__ == "AtariEnv" for base in type(chain[-1]).__mro__)
