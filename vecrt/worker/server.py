@@ -23,6 +23,13 @@ from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.requests import Assignment, Requests
 from vecrt.worker.stream import Answer, Stream
 
+_HALF_BIT = 1  # The lowest bit of an order's word. The bits above it are the size of the order's message.
+
+
+def _decode(word: int) -> tuple[int, bool]:
+    """The size of an order's message, and whether the order is a half, which covers only its lane's envs."""
+    return word >> 1, word & _HALF_BIT != 0
+
 
 class Server:
     """One worker. `mailboxes` has one for each of its two lanes."""
@@ -92,56 +99,64 @@ class Server:
             assert self.group.executor is not None
             self._stream = Stream(self._span, self.group.executor, self._mailboxes, self._handle_env_lane)
             self._probe = None
-        is_whole = not word & 1
-        if is_whole:
+        message_size, is_half = _decode(word)
+        if not is_half:
             self._stream.settle()
             answer(self.handle(number, word))
         elif number % LANES == 0:
-            self._stream.take_orders(word >> 1, answer)
+            self._stream.take_orders(message_size, answer)
         else:
             self._stream.fetch(answer)
 
     def handle(self, number: int, word: int) -> int:
         """Carry out the order of a lane, and return the word of its reply.
 
-        The order's `word` is twice the size of its message, plus 1 for a half. So a word of 0 or 1 has no
-        message, and says to do the tasks on the board.
+        An order with no message says to do the tasks on the board.
         """
         number %= LANES
         lane = self._lanes[number]
         flags = 0
+        has_message = word > _HALF_BIT
         try:
-            if word > 1 or self._probe:
-                flags, parts = self._handle_any(number, word)
+            if has_message or self._probe:
+                message_size, is_half = _decode(word)
+                flags, parts = self._handle_any(number, message_size, is_half)
             else:
+                # With no message the word is just `is_half`, so the usual step saves the call to decode it.
                 parts = self.group.run(self._usual_work[number][word])
         except Exception as error:
             flags, parts = FAILED, [self._report(lane, error)]
-            if word <= 1:
+            if not has_message:
                 lane.unfinished = functools.partial(self.group.run, self._usual_work[number][word])
                 self._usual_work[number] = self._plan_usual_work(number)
         self._cells[PHASE] = progress.IDLE  # Not after a `SystemExit`, whose report needs the phase.
         start = lane.journal.finish() if lane.journal.size else 0
         if not parts:
             return flags
-        return flags | self._mailboxes[number].write(parts, start) << SIZE_SHIFT
+        reply_size = self._mailboxes[number].write(parts, start)
+        return flags | (reply_size << SIZE_SHIFT)
 
-    def _handle_any(self, number: int, word: int) -> tuple[int, list[Any]]:
+    def _handle_any(self, number: int, message_size: int, is_half: bool) -> tuple[int, list[Any]]:
         """Returns the reply's flags and message."""
-        lane, is_half, probe = self._lanes[number], bool(word & 1), self._probe
+        lane, probe = self._lanes[number], self._probe
         lane.places = self._places[number][is_half]
-        lane.is_step = word <= 1
+        lane.is_step = message_size == 0
         if probe:
             probe.start()
-        if word > 1:
-            parts = self._requests.carry_out(lane, self._mailboxes[number].read(word >> 1))
+        if message_size:
+            message = self._mailboxes[number].read(message_size)
+            parts = self._requests.carry_out(lane, message)
         else:
-            parts = self.group.run(self._usual_work[number][word])
+            parts = self.group.run(self._usual_work[number][is_half])
         lane.unfinished = None
-        if probe and lane.is_step and (waits := probe.stop(is_half)) is not None:
-            self._probe = None
-            return MOSTLY_WAITS if waits else 0, parts
-        return 0, parts
+        if not probe or not lane.is_step:
+            return 0, parts
+        mostly_waits = probe.stop(is_half)
+        if mostly_waits is None:  # The probe cannot tell yet.
+            return 0, parts
+        self._probe = None
+        flags = MOSTLY_WAITS if mostly_waits else 0
+        return flags, parts
 
     def _handle_env_lane(self, index: int, message: bytes) -> tuple[int, bytes]:
         """A job of the env at `index`. Returns the reply's flags and message."""
