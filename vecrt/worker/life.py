@@ -13,7 +13,7 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import multiprocess
 import multiprocess.util
@@ -72,12 +72,26 @@ def main(spec: WorkerSpec, lifeline: Any) -> None:
     multiprocess.current_process().daemon = False  # Lets envs start processes.
     # The standard library's queues, managers and tools count on what it does when a child starts and ends.
     process: Any = multiprocessing.Process(target=_live, args=(spec,), name=f"vecrt-worker-{spec.span.start}")
-    process.daemon, process._parent_pid = False, spec.origin.pid
+    process.daemon = False
+    process._parent_pid = spec.origin.pid
     sys.exit(process._bootstrap(parent_sentinel=sentinel))
 
 
 def _live(spec: WorkerSpec) -> None:
-    status = progress.Progress(native.map_file(spec.log, progress.size_for(len(spec.span))))
+    status = _set_up_process(spec)
+    server = Server(spec.assignment, functools.partial(_open_board, spec), status, spec.mailboxes)
+    code, was_asked = _serve(spec, server)
+    native.take_signals(functools.partial(_cut_off_close, status))
+    was_asked = was_asked or bool(status.cells[progress.LEAVE])
+    server.close(is_watched=was_asked)
+    _clean_up(spec, status, was_asked)
+    _exit(code, has_executor=server.group.executor is not None)
+
+
+def _set_up_process(spec: WorkerSpec) -> progress.Progress:
+    """Drop what a fork inherits from the caller, and return the page on which the caller watches it."""
+    page = native.map_file(spec.log, progress.size_for(len(spec.span)))
+    status = progress.Progress(page)
     status.cells[progress.INHERITED] = native.resident_bytes()
     native.take_signals(functools.partial(_on_sigterm, spec.origin, status))
     faulthandler.disable()  # If it is inherited, `enable` would keep a handler that a library has set since.
@@ -87,26 +101,31 @@ def _live(spec: WorkerSpec) -> None:
     spec.origin.adopt(spec.variables, spec.math_threads)
     _forget_event_loop()
     gc.freeze()  # The collector then leaves inherited objects alone, and their pages stay shared.
+    return status
 
-    def open_board(plan: Plan) -> Board:
-        board = Board(plan)
-        return board.attach(native.map_file(spec.board, board.nbytes))
 
-    server = Server(spec.assignment, open_board, status, spec.mailboxes)
-    code, was_asked = 1, False
+def _open_board(spec: WorkerSpec, plan: Plan) -> Board:
+    board = Board(plan)
+    return board.attach(native.map_file(spec.board, board.nbytes))
+
+
+def _serve(spec: WorkerSpec, server: Server) -> tuple[int, bool]:
+    """Returns the exit code, and whether an order asked the worker to leave."""
     try:
         server.serve(spec.signals, spec.worker, spec.home)
-        code, was_asked = 0, True
     except SystemExit as exit:
         if isinstance(exit.code, int):
-            code = exit.code
-        else:
-            code = 0 if exit.code is None else 1
+            return exit.code, False
+        code = 0 if exit.code is None else 1
+        return code, False
     except BaseException as error:
         os.write(spec.log.fd, f"{type(error).__name__}: {error}\n".encode())
-    native.take_signals(functools.partial(_cut_off_close, status))
-    was_asked = was_asked or bool(status.cells[progress.LEAVE])
-    server.close(is_watched=was_asked)
+        return 1, False
+    return 0, True
+
+
+def _clean_up(spec: WorkerSpec, status: progress.Progress, was_asked: bool) -> None:
+    """Deal with the threads, processes and queues that the closed envs have left."""
     spec.family.look_for_children()
     if was_asked:  # Then the caller limits the time.
         _end_as_python_does(status)
@@ -114,8 +133,11 @@ def _live(spec: WorkerSpec) -> None:
         end_processes(psutil.Process().children(recursive=True))
     for util in (multiprocessing.util, multiprocess.util):
         util._exit_function()  # Queues deliver what they hold.
+
+
+def _exit(code: int, has_executor: bool) -> NoReturn:
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    if any(not thread.daemon for thread in others) or server.group.executor:
+    if has_executor or any(not thread.daemon for thread in others):
         multiprocess.util._flush_std_streams()
         os._exit(code)  # A thread that an env left running must not keep the worker alive.
     sys.exit(code)
