@@ -67,57 +67,85 @@ def assemble(
     for piece in recording.pieces:
         pieces[piece.key].append(piece)
 
-    # Time 0 is no step, but it shows which rows stand at the start of an episode.
-    found, rewards = columns["events",], columns["rewards",]
-    terminated, truncated = columns["terminated",], columns["truncated",]
+    # These have the times 0 to T. Time 0 is no step, but it shows which rows stand at an episode's start.
+    row_events = columns[("events",)]
+    rewards = columns[("rewards",)]
+    terminated = columns[("terminated",)]
+    truncated = columns[("truncated",)]
     rewards[0] = terminated[0] = truncated[0] = 0
-    found[0] = (found[0] & events.LASTING) | events.VOID
-    totals = counter.add(slice(0, size), rewards, terminated | truncated, found)
+    row_events[0] = (row_events[0] & events.LASTING) | events.VOID
+    ended = terminated | truncated
+    totals = counter.add(slice(0, size), rewards, ended, row_events)
 
-    has_final = (terminated[1:] | truncated[1:]) & spec.resets_at_once
+    # Under same-step autoreset, an episode's final observation is kept apart from those of the times 0 to T.
+    has_final = ended[1:] & spec.resets_at_once
     finals = int(has_final.sum())
-    if spec.layout.leaves and finals != sum(len(piece.rows) for piece in pieces["final observations", 0]):
-        raise ValueError(
-            "under same-step autoreset, a rollout needs infos['final_obs'] of each row that ends"
-        )
-    next_rows = _next_rows(has_final, finals)
+    _check_finals(spec, pieces, finals)
 
-    def with_finals(key: Key, final_key: Key) -> Any:
-        last = _in_order(pieces[final_key], size) if finals else None
-        if key in columns:
-            return _flattened(columns[key], steps + 1, last)
-        usual = _in_order(pieces[key], size)
-        return usual if last is None else join_leaf([usual, last])
+    observations = [
+        _with_finals(recording, pieces, ("observations", leaf), ("final observations", leaf), finals)
+        for leaf in range(len(spec.layout.leaves))
+    ]
+    masks = None
+    if ("masks",) in columns:
+        masks = _with_finals(recording, pieces, ("masks",), ("final masks",), finals)
+    actions = [
+        _by_step(recording, pieces, ("actions", leaf)) for leaf in range(len(spec.action_layout.leaves))
+    ]
+    extra_keys = [key for key in (*columns, *pieces) if key[0] == "extras"]
+    extras = {key[1]: _by_step(recording, pieces, key) for key in extra_keys}
+    _, episode_rows = np.nonzero(totals.is_complete)
 
-    def by_step(key: Key) -> Any:
-        if key in columns:
-            return columns[key][:steps]
-        values, _ = _spread(pieces[key], steps, size)
-        return values[:steps]
-
-    positions = range(len(spec.layout.leaves))
-    observations = [with_finals(("observations", at), ("final observations", at)) for at in positions]
-    actions = [by_step(("actions", at)) for at in range(len(spec.action_layout.leaves))]
     rollout = Rollout(
         observations=spec.layout.build(observations),
-        masks=with_finals(("masks",), ("final masks",)) if ("masks",) in columns else None,
-        next_rows=next_rows,
+        masks=masks,
+        next_rows=_next_rows(has_final, finals),
         actions=spec.action_layout.build(actions),
         rewards=rewards[1:],
         terminated=terminated[1:],
         truncated=truncated[1:],
-        valid=~events.has(found[1:], events.VOID),
+        valid=~events.has(row_events[1:], events.VOID),
         episode_returns=totals.returns[totals.is_complete],
         episode_lengths=totals.lengths[totals.is_complete],
-        episode_rows=np.nonzero(totals.is_complete)[1],
-        starts=events.starts(found[:steps]),
+        episode_rows=episode_rows,
+        starts=events.starts(row_events[:steps]),
         first_state=first_state,
-        extras={key[1]: by_step(key) for key in (*columns, *pieces) if key[0] == "extras"},
+        extras=extras,
         infos=_infos(spec.info_keys, pieces, steps, size),
     )
     if spec.takes_turns:
-        rollout, after.open_turns = turns.from_turn_to_turn(spec, rollout, found, before)
+        rollout, after.open_turns = turns.from_turn_to_turn(spec, rollout, row_events, before)
     return rollout
+
+
+def _check_finals(spec: RolloutSpec, pieces: dict[Key, list[Piece]], finals: int) -> None:
+    if not spec.layout.leaves:
+        return
+    recorded = sum(len(piece.rows) for piece in pieces["final observations", 0])
+    if recorded != finals:
+        raise ValueError(
+            "under same-step autoreset, a rollout needs infos['final_obs'] of each row that ends"
+        )
+
+
+def _with_finals(
+    recording: Recording, pieces: dict[Key, list[Piece]], key: Key, final_key: Key, finals: int
+) -> Any:
+    """One batch with the values under `key` of the times 0 to T, and then those under `final_key`."""
+    final_values = _in_order(pieces[final_key], recording.size) if finals else None
+    if key in recording.columns:
+        return _flattened(recording.columns[key], recording.steps + 1, final_values)
+    values = _in_order(pieces[key], recording.size)
+    return values if final_values is None else join_leaf([values, final_values])
+
+
+def _by_step(recording: Recording, pieces: dict[Key, list[Piece]], key: Key) -> Any:
+    """The values under `key`, as an array of (T, N, ...)."""
+    if key in recording.columns:
+        values = recording.columns[key]
+    else:
+        values, _ = _spread(pieces[key], recording.steps, recording.size)
+    return values[: recording.steps]
 
 
 def _next_rows(has_final: np.ndarray, finals: int) -> np.ndarray:
