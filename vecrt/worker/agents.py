@@ -169,7 +169,8 @@ class AgentDict(AgentRows):
 
     def store_final(self, slot: Slot, row: int, result: Result, over: bool) -> None:
         if over:
-            slot.infos.add(row, dict(zip(("final_obs", "final_info"), self._nest(result))))
+            observation, info = self._nest(result)
+            slot.infos.add(row, {"final_obs": observation, "final_info": info})
 
     def store(self, slot: Slot, row: int, result: Result, over: bool, waits: bool) -> None:
         _, rewards, terminated, truncated, _ = result
@@ -177,8 +178,10 @@ class AgentDict(AgentRows):
         columns["rewards"][row] = np.reshape(np.array(rewards, np.float64), len(self.agents))
         columns["agent terminated"][row], columns["agent truncated"][row] = terminated, truncated
         columns["alive"][row] = self._alive(waits)
-        slot.truncated[row] = is_cut = over and any(truncated)
-        slot.terminated[row], slot.ended[row] = over and not is_cut, waits
+        is_cut = over and any(truncated)
+        slot.truncated[row] = is_cut
+        slot.terminated[row] = over and not is_cut
+        slot.ended[row] = waits
         observation, info = self._nest(result)
         slot.layout.write(slot.targets, row, observation)
         if info:

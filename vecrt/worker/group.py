@@ -74,12 +74,11 @@ class Group:
             return
         paddings = []
         for row in range(record.row, record.rows.stop):
-            key = (
-                plan.padding.task_of_row[row],
-                plan.padding.label_of_row[row] if plan.padding.label_of_row else None,
-            )
+            task = plan.padding.task_of_row[row]
+            label = plan.padding.label_of_row[row] if plan.padding.label_of_row else None
+            key = (task, label)
             if key not in self._paddings:
-                self._paddings[key] = Padding(plan.padding, *key)
+                self._paddings[key] = Padding(plan.padding, task, label)
             paddings.append(self._paddings[key])
         record.kind.pad(paddings, plan.observation_space)
         record.in_place = None

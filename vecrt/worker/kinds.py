@@ -59,13 +59,17 @@ class Slot:
 def layers(env: Any) -> list[Any]:
     """An env's wrappers, outermost first, and then the env itself."""
     found = [env]
-    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) or any(
-        base.__module__.startswith(("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions"))
-        for base in type(env).__mro__
-    ):
+    while _is_wrapper(env):
         env = vars(env).get("aec_env") or env.env
         found.append(env)
     return found
+
+
+def _is_wrapper(env: Any) -> bool:
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        return True
+    modules = ("pettingzoo.utils.wrappers", "pettingzoo.utils.conversions")
+    return any(base.__module__.startswith(modules) for base in type(env).__mro__)
 
 
 def _defines(layer: Any, name: str) -> bool:
@@ -217,20 +221,26 @@ class Kind:
         slot.columns["events"][rows] = self.last_events
 
     def _store_rewards(self, slot: Slot, rows: int | slice, reward: Any, count: tuple[int, ...]) -> None:
+        """`count` is the shape of the rows: () for one row, and (size,) for a slice."""
         array, space = np.asarray(reward), self.reward_space
         is_vector = space is not None and array.shape == (*count, *space.shape)
-        if array.dtype.kind not in "biuf" or not (is_vector or array.size == (count or (1,))[0]):
-            wanted = "one number" if space is None else f"the shape {space.shape} of `reward_space`"
-            text = f"reward: expected {wanted}{' a row' * len(count)}, got {reward!r:.80}"
-            if space is None and array.dtype.kind in "biuf" and self.name == "single":
-                text += (
-                    f". For several rewards, give the env a `reward_space`, a Box of the shape {array.shape}"
-                )
-            raise TypeError(text)
+        row_count = count[0] if count else 1
+        if array.dtype.kind not in "biuf" or not (is_vector or array.size == row_count):
+            raise self._reward_error(reward, array, is_batch=bool(count))
         if space is not None:
             slot.columns["scalar"][rows] = not is_vector
-        ones = (1,) * len(space.shape) if space else ()
+        ones = (1,) * len(space.shape) if space else ()  # One number then fills a row's whole vector.
         slot.columns["rewards"][rows] = array if is_vector else array.reshape(count + ones)
+
+    def _reward_error(self, reward: object, array: np.ndarray, is_batch: bool) -> TypeError:
+        space = self.reward_space
+        wanted = "one number" if space is None else f"the shape {space.shape} of `reward_space`"
+        if is_batch:
+            wanted += " a row"
+        text = f"reward: expected {wanted}, got {reward!r:.80}"
+        if space is None and array.dtype.kind in "biuf" and self.name == "single":
+            text += f". For several rewards, give the env a `reward_space`, a Box of the shape {array.shape}"
+        return TypeError(text)
 
 
 class Single(Kind):
@@ -332,10 +342,9 @@ class Batched(Layered):
             else:
                 raise ValueError(f"{leaf.name}: expected {self.size} rows, got {len(part)}")
         if infos:
-            unmasked = "final_obs" in infos and "_final_obs" not in infos
-            slot.infos.add_batch(
-                np.arange(row, rows.stop), {**infos, "_final_obs": ended} if unmasked else infos
-            )
+            if "final_obs" in infos and "_final_obs" not in infos:
+                infos = {**infos, "_final_obs": ended}
+            slot.infos.add_batch(np.arange(row, rows.stop), infos)
 
     def store_events(self, slot: Slot, row: int, shared: int, waits: bool) -> None:
         rows = slice(row, row + self.size)

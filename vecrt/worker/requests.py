@@ -3,7 +3,7 @@
 import functools
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
@@ -25,6 +25,7 @@ from vecrt.worker.progress import Progress
 from vecrt.worker.randomness import Streams
 from vecrt.worker.record import EnvState, Record
 from vecrt.worker.rolling import Roller, RollOrder
+from vecrt.worker.snapshots import Snapshot
 from vecrt.worker.surroundings import Surroundings
 
 
@@ -56,7 +57,10 @@ class Requests:
 
     def carry_out(self, lane: Lane, message: Any, is_new: bool = True) -> list[Any]:
         lane.progress.mark(progress.START, lane.places.start)  # Unpickling may import, which is not a hang.
-        method, args = pickling.loads(message) if message else ("advance", ({}, True))
+        if message:
+            method, args = pickling.loads(message)
+        else:  # The usual step, which has no payloads.
+            method, args = "advance", ({}, True)
         if is_new and method != "rebuild":  # The caller has given up on the orders that failed.
             lane.unfinished = None
             lane.journal.clear()
@@ -159,7 +163,7 @@ class Requests:
         return self._answer(lane, "a call", envs, [apply_to] * len(envs))
 
     def snapshot(self, lane: Lane, envs: list[int]) -> list[Any]:
-        def take(record: Record) -> Any:
+        def take(record: Record) -> Snapshot:
             return self.group.snapshots.take(record, self.group.save(record))
 
         return self._answer(lane, "snapshot", envs, [take] * len(envs))
@@ -190,7 +194,9 @@ class Requests:
 
         return self._answer(lane, "action_masks", envs, [begin] * len(envs))
 
-    def _answer(self, lane: Lane, call: str, envs: list[int], functions: list[Any]) -> list[Any]:
+    def _answer(
+        self, lane: Lane, call: str, envs: list[int], functions: Sequence[Callable[[Record], Any]]
+    ) -> list[Any]:
         """Each env has a function of its record. The result is pickled at once, so an error names its env."""
 
         def pickled_result(function: Callable[[Record], Any], record: Record) -> bytes:

@@ -141,11 +141,16 @@ class TaskRunner:
 
     def _advance(self, record: Record) -> None:
         self._cells[PHASE] = progress.STEP
-        if (task := self._tasks[record.index]) not in protocol.STEPS:
+        task = self._tasks[record.index]
+        if task not in protocol.STEPS:
             self._do_other(record, task)
         elif record.state is EnvState.ENDED:
-            early, record.owed_result = record.owed_result, None
-            self._finish_reset(record, (early[0], early[4]) if early else self._autoreset(record))
+            if record.owed_result is None:
+                self._finish_reset(record, self._autoreset(record))
+            else:  # It was reset early, in `_report_loss`.
+                observation, _, _, _, info = record.owed_result
+                record.owed_result = None
+                self._finish_reset(record, (observation, info))
         elif record.state is EnvState.OWES_LAST_STEP:
             assert record.owed_result is not None
             self._finish(record, record.owed_result, _AFTER_END)
@@ -176,10 +181,10 @@ class TaskRunner:
         # Some rows are due for their reset, and a batched env can only reset all. So those rows show the
         # reset now, and again in the next step, when the others join them.
         first = kind.first(*self._autoreset(record))
-        self._finish(
-            record, kind.lost(layout, with_observations(layout, last, had_ended, first[0])), _AFTER_LOSS
-        )
-        record.restarted, record.owed_result = had_ended, first
+        shown = with_observations(layout, last, had_ended, first[0])
+        self._finish(record, kind.lost(layout, shown), _AFTER_LOSS)
+        record.restarted = had_ended
+        record.owed_result = first
 
     def _finish(self, record: Record, result: Result, env_events: int = 0) -> None:
         """Store the result of a step, after a reset if the mode asks for one.
@@ -228,11 +233,9 @@ class TaskRunner:
 
     def _direct(self, record: Record) -> Callable[[Any], Any] | None:
         step = record.kind.known_step or record.kind.find_step()
-        return (
-            functools.partial(self._call_with_board_buffer, record, step)
-            if step and record.in_place
-            else step
-        )
+        if step and record.in_place:
+            return functools.partial(self._call_with_board_buffer, record, step)
+        return step
 
     def _call_with_board_buffer(
         self, record: Record, function: Callable[..., Any], *args: Any, **kwargs: Any
@@ -240,25 +243,21 @@ class TaskRunner:
         """Call `function` while the env's observation buffer is its own row."""
         assert record.in_place is not None
         board, slot = self._board, self._slots[record.index]
-        in_place.aim(
-            record.in_place, in_place.blank(board.layout, [x[slot, record.row, ...] for x in board.leaves])
-        )
+        cells = [leaf[slot, record.row, ...] for leaf in board.leaves]
+        in_place.aim(record.in_place, in_place.blank(board.layout, cells))
         try:
             return function(*args, **kwargs)
         finally:
             in_place.aim(record.in_place, None)
 
     def _autoreset(self, record: Record) -> tuple[Any, Any]:
-        return self._reset(
-            record, {} if record.options is None else {"options": pickling.loads(record.options)}
-        )
+        arguments = {} if record.options is None else {"options": pickling.loads(record.options)}
+        return self._reset(record, arguments)
 
     def _reset(self, record: Record, arguments: dict[str, Any]) -> tuple[Any, Any]:
-        reset = (
-            functools.partial(self._call_with_board_buffer, record, record.kind.reset)
-            if record.in_place
-            else record.kind.reset
-        )
+        reset: Callable[..., tuple[Any, Any]] = record.kind.reset
+        if record.in_place:
+            reset = functools.partial(self._call_with_board_buffer, record, reset)
         self._cells[PHASE] = progress.RESET
         is_rebuilt = record.restarted is not None and record.restarted.all()
         may_be_bad_arguments = is_rebuilt and any(value is not None for value in arguments.values())
