@@ -147,7 +147,8 @@ class Executor(abc.ABC):
                 failures.append(EnvFailure(index, self.marks[index].cells[PHASE], error))
 
         cells = self._status.cells
-        phase, cells[PHASE] = cells[PHASE], progress.IDLE  # Meanwhile the envs' own cells tell what goes on.
+        phase = cells[PHASE]
+        cells[PHASE] = progress.IDLE  # Meanwhile the envs' own cells tell what goes on.
         self._unfinished.extend([None] * len(places))
         for index in places:
             self._hand_over(index, attempt)

@@ -164,7 +164,8 @@ class LoopExecutor(Executor):
         if not is_in_caller:
             # The collector would otherwise search all envs' objects in each step, and double its cost.
             young, *older = gc.get_threshold()
-            gc.set_threshold(young and young + _OBJECTS_IN_FLIGHT * size, *older)
+            if young:  # 0 means that the collector is off.
+                gc.set_threshold(young + _OBJECTS_IN_FLIGHT * size, *older)
         self._surroundings = surroundings
         self._step_timeout = step_timeout
         self._thread: int | None = None
@@ -213,9 +214,9 @@ class LoopExecutor(Executor):
             self.wait_until(lambda: False, seconds)
 
     def cancel(self, index: int) -> None:
-        if index in self._waits and (
-            self.is_closing or self.marks[index].cells[PHASE] in progress.IN_EPISODE
-        ):
+        if index not in self._waits:
+            return
+        if self.is_closing or self.marks[index].cells[PHASE] in progress.IN_EPISODE:
             self._greenlets[index].cancel(RuntimeError("the caller has cancelled this"))
 
     def stop_tasks_of(self, layers: Sequence[Any]) -> None:
@@ -290,7 +291,8 @@ class LoopExecutor(Executor):
             if timer is not None:
                 timer.cancel()
         while self._constructions:
-            self._constructions.popleft()()
+            construct_now = self._constructions.popleft()
+            construct_now()
 
     def _check_thread(self) -> None:
         """Only the envs that the caller steps can fail this."""

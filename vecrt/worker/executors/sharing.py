@@ -104,10 +104,12 @@ def replace_functions(with_torch: bool) -> None:
 
 
 def _shared_states() -> dict[str, Any]:
-    return {
-        generator.name: [memory.tobytes() for memory in generator.find_memory()] or generator.digest()
-        for generator in randomness.loaded_generators()
-    }
+    """For each global generator, a value that changes with every draw."""
+    states: dict[str, Any] = {}
+    for generator in randomness.loaded_generators():
+        copies = [memory.tobytes() for memory in generator.find_memory()]
+        states[generator.name] = copies or generator.digest()
+    return states
 
 
 class ThreadSurroundings(Surroundings):
