@@ -22,6 +22,7 @@ import psutil
 from vecrt.board.board import Board
 from vecrt.board.plan import Plan
 from vecrt.system import native
+from vecrt.system.descriptors import Descriptor
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family
 from vecrt.system.signals import Signals
@@ -44,9 +45,9 @@ class WorkerSpec(NamedTuple):
     math_threads: int
     home: int  # The core that it keeps to, or -1.
     signals: Signals
-    board: Any
+    board: Descriptor
     mailboxes: list[Mailbox]  # One for each lane.
-    log: Any  # Starts with the worker's `Progress`; stack dumps follow.
+    log: Descriptor  # Starts with the worker's `Progress`; stack dumps follow.
 
     @property
     def span(self) -> range:
