@@ -214,3 +214,11 @@ def test_an_integer_that_padding_would_round_is_an_error():
     ]
     with vecrt.AsyncVectorEnv(factories, pad=True) as envs, pytest.raises(ValueError, match="would round"):
         envs.reset()
+
+
+def test_an_integer_box_with_no_elements_takes_no_place_in_the_mask():
+    nothing = spaces.Box(0, 3, (0,), np.int64)
+    factories = with_actions(*[spaces.Tuple([spaces.Discrete(count), nothing]) for count in (2, 3)])
+    with vecrt.AsyncVectorEnv(factories, num_workers=1, pad=True) as envs:
+        _, infos = envs.reset(seed=0)
+    assert infos["action_mask"].tolist() == [[True, True, False], [True, True, True]]

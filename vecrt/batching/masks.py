@@ -15,14 +15,14 @@ _MOST_CHOICES = 256  # An integer Box with a wider range is a rounded real numbe
 def choices_of(space: Any) -> tuple[Any, Any] | None:
     """For a leaf of actions: how many values each element has, and the first of them.
 
-    It is None for real numbers, and for all that is no array.
+    It is None for real numbers, for a Box with no elements, and for all that is no array.
     """
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return counts, space.start
     if isinstance(space, spaces.MultiBinary):
         return np.full(space.shape, 2), np.zeros(space.shape)
-    if not isinstance(space, spaces.Box):
+    if not isinstance(space, spaces.Box) or space.low.size == 0:
         return None
     counts = space.high.astype(np.float64) - space.low.astype(np.float64) + 1
     is_real = np.dtype(space.dtype).kind == "f" or counts.max() > _MOST_CHOICES

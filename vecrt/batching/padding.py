@@ -68,7 +68,9 @@ def _corner(shape: tuple[int, ...], axes: int) -> tuple[Any, ...]:
 def _extremes(found: Sequence[Any], lows: Sequence[Any], highs: Sequence[Any], dtype: Any) -> tuple[Any, Any]:
     """For each element, the lowest and the highest bound of the spaces that have it, or else of any."""
     shape = _largest_shape(found)
-    lowest, highest = min(np.min(low) for low in lows), max(np.max(high) for high in highs)
+    # A Box with no elements has no bounds.
+    lowest = min((np.min(low) for low in lows if np.size(low)), default=0)
+    highest = max((np.max(high) for high in highs if np.size(high)), default=0)
     low, high = np.full(shape, highest, dtype), np.full(shape, lowest, dtype)
     is_used = np.zeros(shape, np.bool_)
     for space, own_low, own_high in zip(found, lows, highs):
