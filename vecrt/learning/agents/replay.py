@@ -65,6 +65,55 @@ class _Tail(NamedTuple):
     frames: dict[str, np.ndarray]
 
 
+class _Numbering:
+    """Gives numbers to the frames of a rollout's observations, and notes which ones the ring must take.
+
+    A layer is a frame's position in its stack.
+
+    Attributes:
+        by_row: The frame numbers, (observations, depth). A frame that has none yet is -1.
+        count: How many frames are new.
+        new_rows, new_layers: Where the new frames lie in the observations, in the order of their numbers.
+    """
+
+    def __init__(self, by_row: np.ndarray, first_number: int) -> None:
+        self.by_row = by_row
+        self.count = 0
+        self.new_rows: list[np.ndarray] = []
+        self.new_layers: list[np.ndarray] = []
+        self._first_number = first_number
+
+    def add(self, rows: np.ndarray, first_layer: int = 0) -> None:
+        """Give new numbers to the frames of these observations, from `first_layer` on."""
+        depth = self.by_row.shape[1]
+        layers = np.arange(first_layer, depth)
+        total = len(rows) * len(layers)
+        numbers = self._first_number + self.count + np.arange(total)
+        self.by_row[rows, first_layer:] = numbers.reshape(len(rows), len(layers))
+        self.new_rows.append(rows.repeat(len(layers)))
+        self.new_layers.append(np.tile(layers, len(rows)))
+        self.count += total
+
+    def add_missing(self, rows: np.ndarray) -> None:
+        """`add` those of the observations that have no numbers yet."""
+        is_missing = self.by_row[rows, 0] < 0
+        self.add(rows[is_missing])
+
+    def add_stacks(self, frames: Frames, part: np.ndarray, rollout: Transitions) -> None:
+        """Number stacks in the order of time, since each may share frames with the one before it."""
+        rows_per_step = rollout.valid.shape[1]
+        for time, is_valid in enumerate(rollout.valid):
+            before = time * rows_per_step + np.flatnonzero(is_valid)
+            after = rollout.next_rows[time, is_valid]
+            self.add_missing(before)
+            # A shifted stack shares all but its newest frame with the one before.
+            is_shifted = frames.are_shifted(part[before], part[after])
+            shifted = after[is_shifted]
+            self.by_row[shifted, :-1] = self.by_row[before[is_shifted], 1:]
+            self.add(shifted, first_layer=frames.depth - 1)
+            self.add(after[~is_shifted])
+
+
 class Replay:
     """The latest `capacity` steps. `used` has the positions of the leaves that the networks read.
 
@@ -171,55 +220,43 @@ class Replay:
         """Add the frames that are new. Return each observation's frame numbers, (observations, depth)."""
         frames = self._frames[name]
         valid = rollout.valid
-        by_row = np.full((int(rollout.next_rows.max()) + 1, frames.depth), -1)
+        num_observations = int(rollout.next_rows.max()) + 1
+        by_row = np.full((num_observations, frames.depth), -1)
         if tail is not None:
             is_known = self._goes_on_from(tail, rollout)
             by_row[np.flatnonzero(is_known)] = tail.frames[name][is_known]
         first_needed = by_row[by_row >= 0].min(initial=frames.head)
-        new_rows = []
-        new_layers = []
-        count = 0
 
-        def number(rows: np.ndarray, first_layer: int) -> None:
-            """Give new numbers to the frames of these observations, from `first_layer` of the stack on."""
-            nonlocal count
-            layers = np.arange(first_layer, frames.depth)
-            total = len(rows) * len(layers)
-            by_row[rows, first_layer:] = (
-                frames.head + count + np.arange(total).reshape(len(rows), len(layers))
-            )
-            new_rows.append(rows.repeat(len(layers)))
-            new_layers.append(np.tile(layers, len(rows)))
-            count += total
-
+        numbering = _Numbering(by_row, first_number=frames.head)
         if frames.depth == 1:
-            needed = np.union1d(np.flatnonzero(valid), rollout.next_rows[valid])
-            number(needed[by_row[needed, 0] < 0], 0)
+            used_rows = np.union1d(np.flatnonzero(valid), rollout.next_rows[valid])
+            numbering.add_missing(used_rows)
         else:
-            for time, is_step in enumerate(valid):
-                now = time * valid.shape[1] + np.flatnonzero(is_step)
-                later = rollout.next_rows[time, is_step]
-                number(now[by_row[now, 0] < 0], 0)
-                # A shifted stack shares all but its newest frame with the one before.
-                is_shifted = frames.are_shifted(part[now], part[later])
-                by_row[later[is_shifted], :-1] = by_row[now[is_shifted], 1:]
-                number(later[is_shifted], frames.depth - 1)
-                number(later[~is_shifted], 0)
-        self._make_room(name, count, first_needed, int(valid.sum()))
-        frames.append(part, np.concatenate(new_rows), np.concatenate(new_layers))
-        return by_row
+            numbering.add_stacks(frames, part, rollout)
+        self._make_room(name, numbering.count, first_needed, new_steps=int(valid.sum()))
+        frames.append(part, np.concatenate(numbering.new_rows), np.concatenate(numbering.new_layers))
+        return numbering.by_row
 
-    def _make_room(self, name: str, count: int, first_needed: int, new_steps: int) -> None:
+    def _make_room(self, name: str, new_frames: int, first_needed: int, new_steps: int) -> None:
+        """Grow the ring if the new frames would overwrite one that a step still needs.
+
+        `first_needed` is the oldest frame of the new steps.
+        """
         frames = self._frames[name]
+        new_head = frames.head + new_frames
         self._oldest[name] = min(self._oldest[name], first_needed)
-        if frames.head + count - self._oldest[name] <= frames.size:
+        if new_head - self._oldest[name] <= frames.size:
             return
-        staying = np.arange(max(0, self.added + new_steps - self._capacity), self.added) % self._capacity
+        # `_oldest` is only a lower bound. The true one takes a pass over all steps, so it is found only now.
+        first_staying = max(0, self.added + new_steps - self._capacity)
+        staying = np.arange(first_staying, self.added) % self._capacity
         first_frames = self._columns[f"frames.{name}"][staying, _BEFORE, 0]
         self._oldest[name] = int(first_frames.min(initial=first_needed))
-        needed = frames.head + count - self._oldest[name]
+        needed = new_head - self._oldest[name]
         if needed > frames.size:
-            at_capacity = needed * max(1, self._capacity / (len(staying) + new_steps))
+            # Growing copies the ring, so take at once what a full buffer would need at this rate.
+            steps = len(staying) + new_steps
+            at_capacity = needed * max(1, self._capacity / steps)
             size = math.ceil(_SPARE * at_capacity)
             self._check_fits(size * frames.frame_bytes)
             frames.resize(size)
