@@ -1,5 +1,6 @@
 """PPO's samples, and their division into minibatches."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from vecrt.batching.concatenation import join_leaf, take_leaf
 from vecrt.batching.layout import Layout
-from vecrt.batching.leaves import ArrayLeaf
+from vecrt.batching.leaves import ArrayLeaf, Leaf
 from vecrt.learning.agents.normalization import Moments, Normalizer, Scale
 from vecrt.learning.architecture import Architecture, Inputs, Losses, PPOTargets, Step
 from vecrt.learning.storage import Storage
+
+Minibatch = tuple[Any, PPOTargets]  # A network's inputs and their targets, in the storage's arrays.
 
 
 class Samples(NamedTuple):
@@ -53,7 +56,10 @@ class Batches(Protocol):
 
 
 class Minibatches:
-    """`Batches` in this process. They are put into `storage` once, and are gathered there."""
+    """`Batches` in this process. They are put into `storage` once, and are gathered there.
+
+    A sample's *place* indexes the targets, and its *row* the observations, of which there may be more.
+    """
 
     def __init__(
         self,
@@ -66,83 +72,96 @@ class Minibatches:
         self._layout = layout
         self._storage = storage
         self._rng = rng
-        batches = []
+        leaves_by_part = []
         rows = []
         first_row = 0
         for part in parts:
             stored = storage.put_batch(layout, part.observations)
-            batches.append(layout.split(normalizer.in_storage(storage, part.scales)(stored)))
+            normalize = normalizer.in_storage(storage, part.scales)
+            leaves = layout.split(normalize(stored))
+            leaves_by_part.append(leaves)
             rows.append(part.rows + first_row)
-            first_row += len(batches[-1][0])
-        self._leaves = [self._join(leaf, own) for leaf, own in zip(layout.leaves, zip(*batches))]
+            first_row += len(leaves[0])
+        parts_by_leaf = zip(*leaves_by_part)
+        self._leaves = [self._join(leaf, own) for leaf, own in zip(layout.leaves, parts_by_leaf)]
         self._rows = np.concatenate(rows)
-        self._targets = PPOTargets(*_joined(zip(*[part.targets for part in parts])))
-        self._states, self._lengths = _joined(zip(*[(part.states, part.lengths) for part in parts]))
+        parts_by_field = zip(*[part.targets for part in parts])
+        self._targets = PPOTargets(*[_concatenate(field) for field in parts_by_field])
+        self._states = _concatenate([part.states for part in parts])
+        self._lengths = _concatenate([part.lengths for part in parts])
         self.summary = Summary(Moments.of(self._targets.advantages), Moments.of(self._targets.returns))
 
-    def _join(self, leaf: Any, parts: Sequence[Any]) -> Any:
+    def _join(self, leaf: Leaf, parts: Sequence[Any]) -> Any:
         if len(parts) == 1:
             return parts[0]
-        return self._storage.module.concatenate(parts) if isinstance(leaf, ArrayLeaf) else join_leaf(parts)
+        if isinstance(leaf, ArrayLeaf):
+            return self._storage.module.concatenate(parts)
+        return join_leaf(parts)
 
     def shuffle(self, advantages: Moments, share: float) -> None:
         scaled = (self._targets.advantages - advantages.mean) / advantages.deviation
         targets = self._targets._replace(advantages=scaled.astype(np.float32))
-        self._stored_targets = [None if each is None else self._storage.put(each) for each in targets]
-        self._draws = self._single_rows(share) if self._lengths is None else self._sequences(share)
+        self._stored_targets = [None if field is None else self._storage.put(field) for field in targets]
+        if self._lengths is None:
+            self._draws = self._single_rows(share)
+        else:
+            self._draws = self._sequences(share)
 
-    def _single_rows(self, share: float) -> Iterator[tuple[Any, PPOTargets] | None]:
+    def _single_rows(self, share: float) -> Iterator[Minibatch | None]:
         """Yield minibatches of one size. One that reaches the end of an epoch goes on into the next."""
         count = len(self._rows)
-        left = np.zeros(0, np.int64)
+        if count == 0:
+            yield from itertools.repeat(None)
         size = max(1, round(count * share))
-        while not count:
-            yield None
+        left_over = np.zeros(0, np.int64)
         while True:
-            order = np.concatenate([left, self._rng.permutation(count)])
-            order, left = np.split(order, [len(order) // size * size])
-            rows = self._rows[order].reshape(-1, size)
-            columns = [self._in_parts(column, len(rows)) for column in self._targets_at(order)]
-            for own, stored, *targets in zip(rows, self._storage.put(rows), *columns):
-                yield self._observations_at(own, stored), PPOTargets(*targets)
+            order = np.concatenate([left_over, self._rng.permutation(count)])
+            num_minibatches = len(order) // size
+            places, left_over = np.split(order, [num_minibatches * size])
+            # Indices go to the device, and targets are gathered, once an epoch and not once a minibatch.
+            all_rows = self._rows[places].reshape(-1, size)
+            fields = [_divide(field, num_minibatches) for field in self._targets_at(places)]
+            all_stored_rows = self._storage.put(all_rows)
+            for rows, stored_rows, *targets in zip(all_rows, all_stored_rows, *fields):
+                yield self._observations_at(rows, stored_rows), PPOTargets(*targets)
 
-    @staticmethod
-    def _in_parts(column: Any, count: int) -> Any:
-        return [None] * count if column is None else column.reshape(count, -1, *column.shape[1:])
-
-    def _sequences(self, share: float) -> Iterator[tuple[Any, PPOTargets] | None]:
-        firsts = self._lengths.cumsum() - self._lengths
-        marks = np.linspace(0, self._lengths.sum(), round(1 / share) + 1)[1:-1]
+    def _sequences(self, share: float) -> Iterator[Minibatch | None]:
+        """Yield minibatches of whole sequences, each with about `share` of the samples."""
+        first_places = self._lengths.cumsum() - self._lengths
+        num_minibatches = round(1 / share)
+        even_cuts = np.linspace(0, self._lengths.sum(), num_minibatches + 1)[1:-1]
         states = self._storage.put(self._states)
         while True:
-            order = self._rng.permutation(len(firsts))
-            for chosen in np.split(order, self._lengths[order].cumsum().searchsorted(marks, "right")):
+            order = self._rng.permutation(len(first_places))
+            ends = self._lengths[order].cumsum()
+            cuts = ends.searchsorted(even_cuts, "right")
+            for chosen in np.split(order, cuts):
                 if not len(chosen):
                     yield None
                     continue
                 lengths = self._lengths[chosen]
-                shifts = firsts[chosen] - (lengths.cumsum() - lengths)
-                places = np.arange(lengths.sum()) + shifts.repeat(lengths)
-                observations = self._observations_at(
-                    self._rows[places], self._storage.put(self._rows[places])
-                )
-                inputs = Inputs(observations, states[self._storage.put(chosen)], lengths)
+                places = _ranges(first_places[chosen], lengths)
+                rows = self._rows[places]
+                observations = self._observations_at(rows, self._storage.put(rows))
+                first_states = states[self._storage.put(chosen)]
+                inputs = Inputs(observations, first_states, lengths)
                 yield inputs, PPOTargets(*self._targets_at(places))
 
     def _targets_at(self, places: np.ndarray) -> list[Any]:
         index = self._storage.put(places)
-        return [None if column is None else column[index] for column in self._stored_targets]
+        return [None if field is None else field[index] for field in self._stored_targets]
 
     def _observations_at(self, rows: np.ndarray, stored_rows: Any) -> Any:
-        pairs = zip(self._layout.leaves, self._leaves)
-        return self._layout.build(
-            [
-                part[stored_rows] if isinstance(leaf, ArrayLeaf) else take_leaf(part, rows)
-                for leaf, part in pairs
-            ]
-        )
+        """The rows are given twice, since arrays lie in the storage and ragged leaves on the host."""
+        taken = []
+        for leaf, part in zip(self._layout.leaves, self._leaves):
+            if isinstance(leaf, ArrayLeaf):
+                taken.append(part[stored_rows])
+            else:
+                taken.append(take_leaf(part, rows))
+        return self._layout.build(taken)
 
-    def draw(self) -> tuple[Any, PPOTargets] | None:
+    def draw(self) -> Minibatch | None:
         return next(self._draws)
 
     def train(self, network: Architecture, step: Step) -> Losses | None:
@@ -150,5 +169,20 @@ class Minibatches:
         return None if batch is None else step(*batch)
 
 
-def _joined(columns: Any) -> list[Any]:
-    return [None if parts[0] is None else np.concatenate(parts) for parts in columns]
+def _concatenate(parts: Sequence[Any]) -> Any:
+    """Join the parts of a field. One that is optional is None in all parts, or in none."""
+    return None if parts[0] is None else np.concatenate(parts)
+
+
+def _divide(field: Any, count: int) -> Any:
+    """Divide a field of the targets, which may be None, into `count` equal parts."""
+    if field is None:
+        return [None] * count
+    return field.reshape(count, -1, *field.shape[1:])
+
+
+def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Ranges, one after another: the starts [7, 2] with the lengths [2, 3] give [7, 8, 2, 3, 4]."""
+    starts_in_result = lengths.cumsum() - lengths
+    shifts = starts - starts_in_result
+    return np.arange(lengths.sum()) + shifts.repeat(lengths)
