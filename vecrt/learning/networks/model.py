@@ -43,30 +43,48 @@ class Model(nn.Module):
         self._logits = actions.logits
         self._reals = actions.reals
         self._per_node = settings.node_actions
+        # The example shows the encoder's sizes. In eval mode it leaves running statistics alone.
+        self.eval()
         with torch.no_grad():
-            features, graph = self.eval()._encode(example)
+            features, graph = self._encode(example)
         if self._per_node and graph is None:
             raise ValueError("`node_actions` needs an observation with exactly one Graph that is not ignored")
+
         size = features.shape[1]
-        self.memory = Recurrent(settings.memory, size, settings.memory_size) if settings.memory else None
+        self.memory: Recurrent | None = None
         if settings.memory:
+            self.memory = Recurrent(settings.memory, size, settings.memory_size)
             size += settings.memory_size
         self.feature_size = size
+
         if head == "critic":
-            self.critics = nn.ModuleList(Perceptron(size + self._reals, 1, 1.0, settings) for _ in range(2))
+            critics = [Perceptron(size + self._reals, 1, gain=1.0, settings=settings) for _ in range(2)]
+            self.critics = nn.ModuleList(critics)
             return
-        width = self._logits + self._reals * (2 if head == "actor" else 1)
-        inputs, outputs = (size + graph[0].shape[1], 1) if self._per_node else (size, width)
-        self.scores = Perceptron(inputs, outputs, 1.0 if head == "q_values" else 0.01, settings)
-        self.values = Perceptron(size, 1, 1.0, settings) if head == "policy" else None
-        self.log_stds = nn.Parameter(torch.zeros(self._reals)) if head == "policy" and self._reals else None
+        self.scores = self._build_scores(graph, settings)
+        self.values: Perceptron | None = None
+        self.log_stds: nn.Parameter | None = None
+        if head == "policy":
+            self.values = Perceptron(size, 1, gain=1.0, settings=settings)
+            if self._reals:
+                self.log_stds = nn.Parameter(torch.zeros(self._reals))
+
+    def _build_scores(self, graph: Any, settings: NetworkParameters) -> Perceptron:
+        """The layers that give the logits or the Q-values, and then the numbers for real actions."""
+        gain = 1.0 if self._head == "q_values" else 0.01  # A new policy should prefer no action.
+        if self._per_node:
+            nodes, _ = graph
+            return Perceptron(self.feature_size + nodes.shape[1], 1, gain, settings)
+        per_real = 2 if self._head == "actor" else 1  # An actor predicts a log_std beside each mean.
+        return Perceptron(self.feature_size, self._logits + self._reals * per_real, gain, settings)
 
     def _encode(self, inputs: Any) -> tuple[Tensor, Any]:
+        """Return the features, and the graph's (node features, node offsets) or None."""
         encoded = self.encoder(inputs)
         return encoded if isinstance(encoded, tuple) else (encoded, None)
 
     def forward(
-        self, inputs: Any, states: Any = None, lengths: Any = None, actions: Any = None
+        self, inputs: Any, states: Tensor | None = None, lengths: Any = None, actions: Any = None
     ) -> dict[str, Tensor]:
         """The arguments are the fields of `Inputs`."""
         features, graph = self._encode(inputs)
