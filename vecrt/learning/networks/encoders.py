@@ -153,17 +153,22 @@ class Joined(nn.Module):
         self.size = sum(module.size for module in modules)
 
     def forward(self, batch: Any) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        """Return the features, and if there is exactly one graph, its (node features, node offsets)."""
         parts = self.layout.split(batch)
+        encoders = self.leaves._modules.values()
         features = []
         graphs = []
-        for position, encode in zip(self._positions, self.leaves._modules.values()):
-            encoded = encode(parts[position])
-            if isinstance(encoded, tuple):
-                graphs.append(encoded[1])
-                encoded = encoded[0]
-            features.append(encoded)
-        joined = features[0] if len(features) == 1 else torch.cat(features, 1)
-        return joined, graphs[0] if len(graphs) == 1 else None
+        for position, encoder in zip(self._positions, encoders):
+            encoded = encoder(parts[position])
+            if isinstance(encoded, tuple):  # Only a graph's encoder returns more than features.
+                graph_features, nodes_and_offsets = encoded
+                features.append(graph_features)
+                graphs.append(nodes_and_offsets)
+            else:
+                features.append(encoded)
+        joined = features[0] if len(features) == 1 else torch.cat(features, 1)  # `cat` would copy even one.
+        only_graph = graphs[0] if len(graphs) == 1 else None
+        return joined, only_graph
 
 
 def _encoder_for(leaf: Leaf, picture: Picture | None, settings: NetworkParameters) -> Any:
@@ -181,7 +186,6 @@ def _encoder_for(leaf: Leaf, picture: Picture | None, settings: NetworkParameter
             from vecrt.learning.networks.graphs import MessagePassing
 
         edges = None if space.edge_space is None else Joined(space.edge_space, f"{leaf.name}.edges", settings)
-        return MessagePassing(
-            Joined(space.node_space, f"{leaf.name}.nodes", settings), edges, settings.graph_layers, WIDTH
-        )
+        nodes = Joined(space.node_space, f"{leaf.name}.nodes", settings)
+        return MessagePassing(nodes, edges, settings.graph_layers, WIDTH)
     raise TypeError(f"{leaf.name} is a {type(space).__name__}, which has no encoder")
