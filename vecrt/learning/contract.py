@@ -22,9 +22,13 @@ from vecrt.learning.architecture import (
     PPOTargets,
     SpacesDefinition,
 )
-from vecrt.learning.parameters import AgentParameters
+from vecrt.learning.parameters import AgentParameters, Head
 
 _ROWS = 8
+_NUDGE = 0.01  # The change of an action from which a slope is estimated.
+
+_Targets = PPOTargets | DQNTargets | ActorTargets | CriticTargets
+_Batch = tuple[Any, _Targets]  # A network's inputs and their targets.
 
 
 def check_architecture(
@@ -52,9 +56,8 @@ def check_architecture(
         inputs = stack(layout, [space.sample() for _ in range(_ROWS)], packed=True)
 
     for name, head in parameters.algorithm.heads.items():
-        _check_network(
-            functools.partial(_build, architecture, parameters, spaces, name), head, layout, inputs
-        )
+        build = functools.partial(_build, architecture, parameters, spaces, name)
+        _check_network(build, head, layout, inputs)
 
 
 def _build(
@@ -62,131 +65,166 @@ def _build(
     parameters: AgentParameters,
     spaces: SpacesDefinition,
     name: str,
-    copy: str,
+    role: str,
     max_grad_norm: float | None = None,
 ) -> Architecture:
-    own = dataclasses.replace(parameters.network_wrappers[name], max_grad_norm=max_grad_norm)
-    parameters = dataclasses.replace(parameters, network_wrappers={**parameters.network_wrappers, name: own})
-    network = architecture(parameters, spaces, f"{name}/{copy}")
+    """Build the "online", "target" or "global" copy of a network. By default it does not clip gradients."""
+    networks = dict(parameters.network_wrappers)
+    networks[name] = dataclasses.replace(networks[name], max_grad_norm=max_grad_norm)
+    parameters = dataclasses.replace(parameters, network_wrappers=networks)
+    network = architecture(parameters, spaces, f"{name}/{role}")
     _expect(_equal(network.get_model(), network.get_weights()), "get_model returns the weights")
-    _expect(network.full_name == f"{parameters.full_name_id}/{name}/{copy}", "the base constructor is called")
+    _expect(network.full_name == f"{parameters.full_name_id}/{name}/{role}", "the base constructor is called")
     return network
 
 
-def _check_network(build: Callable[..., Architecture], head: str, layout: Layout, observations: Any) -> None:
+def _check_network(build: Callable[..., Architecture], head: Head, layout: Layout, observations: Any) -> None:
     online = build("online")
     actions = Actions(online.spaces.action)
+    # Two arrays that stand in for whatever real numbers the inputs and the targets need.
     noise = np.random.default_rng(0).standard_normal((2, _ROWS, max(1, actions.reals)), np.float32)
 
     def inputs_of(rows: np.ndarray) -> Any:
         batch = take(layout, observations, rows)
         if online.network_parameters.memory:
-            return Inputs(batch, np.tile(online.get_initial_state(), (len(rows), 1)))
-        return Inputs(batch, actions=np.tanh(noise[1, rows])) if head == "critic" else batch
+            states = np.tile(online.get_initial_state(), (len(rows), 1))
+            return Inputs(batch, states)
+        if head == "critic":
+            return Inputs(batch, actions=np.tanh(noise[1, rows]))
+        return batch
 
-    inputs: Any = inputs_of(np.arange(_ROWS))
-    targets = _check_outputs(online.predict(inputs), head, actions, noise)
+    all_rows = np.arange(_ROWS)
+    inputs = inputs_of(all_rows)
+    outputs = online.predict(inputs)
+    _check_outputs(outputs, head, actions)
+    targets = _targets_for(outputs, head, actions, noise)
     if online.network_parameters.memory:
         _check_memory(online, layout, observations)
     if head == "critic":
         _check_action_gradients(online, inputs)
-    if head == "policy" and actions.sizes and online.ap.mask_key is not None:
+    if isinstance(targets, PPOTargets) and actions.sizes and online.ap.mask_key is not None:
         _check_masks(online, actions, inputs, targets)
     _check_weights(online, build("target"))
-    halves = [(inputs_of(rows), _rows_of(targets, rows)) for rows in np.split(np.arange(_ROWS), 2)]
+
+    halves = [(inputs_of(rows), _rows_of(targets, rows)) for rows in np.split(all_rows, 2)]
     gradients = _check_accumulation(online, inputs, targets, halves)
-    _check_clipping(build("online", _norm(gradients) / 2), online, inputs, targets)
-    _check_steps([build("global") for _ in range(3)], online.get_weights(), gradients, inputs, targets)
+    clipped = build("online", max_grad_norm=_norm(gradients) / 2)
+    _check_clipping(clipped, online, inputs, targets)
+    copies = [build("global") for _ in range(3)]
+    _check_steps(copies, online.get_weights(), gradients, inputs, targets)
     _check_optimizer_state(build("global"), build("global"), inputs, targets, halves[0])
 
 
 def _check_action_gradients(critic: Architecture, inputs: Inputs) -> None:
-    assert inputs.actions is not None
+    actions = inputs.actions
+    assert actions is not None
     found = critic.get_action_gradients(inputs)
-    _expect(found.shape == inputs.actions.shape, "get_action_gradients returns the shape of the actions")
+    _expect(found.shape == actions.shape, "get_action_gradients returns the shape of the actions")
+
+    def lowest_q_values(nudged: np.ndarray) -> np.ndarray:
+        outputs = critic.predict(inputs._replace(actions=nudged))
+        return outputs["q_values"].min(1)
+
     estimates = np.zeros(found.shape)
-    for column, shift in enumerate(np.eye(found.shape[1], dtype=np.float32) * 0.01):
-        above, below = (
-            critic.predict(inputs._replace(actions=inputs.actions + sign * shift))["q_values"].min(1)
-            for sign in (1, -1)
-        )
-        estimates[:, column] = (above - below) / 0.02
-    # The median, since an estimate is off where it straddles a kink.
+    nudges = np.eye(found.shape[1], dtype=np.float32) * _NUDGE
+    for column, nudge in enumerate(nudges):
+        above = lowest_q_values(actions + nudge)
+        below = lowest_q_values(actions - nudge)
+        estimates[:, column] = (above - below) / (2 * _NUDGE)
     errors = np.linalg.norm(found - estimates, axis=1) / (np.linalg.norm(estimates, axis=1) + 1e-6)
+    # The median, since an estimate is off where it straddles a kink.
     _expect(np.median(errors) < 0.2, "get_action_gradients returns the slopes of each row's lowest Q-value")
 
 
 def _check_masks(network: Architecture, actions: Actions, inputs: Any, targets: PPOTargets) -> None:
     """An action that is the only legal one is certain, so its advantage must not move the policy."""
+    flat_actions = targets.actions.reshape(_ROWS, -1)
+    choices = flat_actions[:, : len(actions.sizes)].astype(int)
+    first_logits = np.cumsum([0, *actions.sizes[:-1]])
     masks = np.zeros((_ROWS, actions.logits), np.bool_)
-    chosen = targets.actions.reshape(_ROWS, -1)[:, : len(actions.sizes)].astype(int)
-    np.put_along_axis(masks, chosen + np.cumsum([0, *actions.sizes[:-1]]), True, 1)
+    np.put_along_axis(masks, choices + first_logits, True, axis=1)
     outputs = network.predict(inputs)
-    legal = targets._replace(masks=masks, log_probs=actions.log_probs(outputs, masks, targets.actions))
-    ones = np.ones(_ROWS, np.float32)
-    totals = []
-    for advantage in (0, 1):
-        total, *_ = network.accumulate_gradients(inputs, legal._replace(advantages=advantage * ones))
-        totals.append(total)
+    log_probs = actions.log_probs(outputs, masks, targets.actions)
+    masked = targets._replace(masks=masks, log_probs=log_probs)
+
+    def loss_at(advantage: float) -> float:
+        advantages = np.full(_ROWS, advantage, np.float32)
+        total, *_ = network.accumulate_gradients(inputs, masked._replace(advantages=advantages))
+        return total
+
+    without_advantage = loss_at(0)
+    with_advantage = loss_at(1)
     network.reset_accumulated_gradients()
-    _expect(
-        abs(totals[0] - totals[1] - 1) < 0.01,
-        "the loss gives no probability to actions that the masks forbid",
-    )
+    # If the loss heeds the masks, PPO's probability ratio is 1, so the loss falls by just the advantage.
+    fall = without_advantage - with_advantage
+    _expect(abs(fall - 1) < 0.01, "the loss gives no probability to actions that the masks forbid")
 
 
 def _check_optimizer_state(
-    trained: Architecture, resumed: Architecture, inputs: Any, targets: Any, other: Any
+    trained: Architecture, resumed: Architecture, inputs: Any, targets: _Targets, other: _Batch
 ) -> None:
     for _ in range(3):
         trained.train_on_batch(inputs, targets)
     before = trained.get_weights()
     resumed.set_weights(before)
     resumed.set_optimizer_state(trained.get_optimizer_state())
-    moves = []
-    for network in (trained, resumed):
+
+    def move_of(network: Architecture) -> list[np.ndarray]:
         network.train_on_batch(*other)
-        moves.append([new - old for new, old in zip(network.get_weights(), before) if old.dtype.kind == "f"])
-    gap = _norm([first - second for first, second in zip(*moves)])
-    _expect(gap <= 0.01 * _norm(moves[0]), "the weights and get_optimizer_state are enough to go on training")
+        after = network.get_weights()
+        return [new - old for new, old in zip(after, before) if _is_float(old)]
+
+    expected = move_of(trained)
+    found = move_of(resumed)
+    gap = _norm([first - second for first, second in zip(expected, found)])
+    _expect(gap <= 0.01 * _norm(expected), "the weights and get_optimizer_state are enough to go on training")
 
 
-def _check_outputs(outputs: dict[str, np.ndarray], head: str, actions: Actions, noise: np.ndarray) -> Any:
-    """Returns targets for the head."""
-    reals = dict.fromkeys(["means", "log_stds"], (actions.reals,))
-    shapes: dict[str, Any] = {
-        "policy": {"logits": (actions.logits,), **reals, "values": ()},
-        "q_values": {"q_values": (actions.logits,)},
-        "actor": reals,
-        "critic": {"q_values": (2,)},
+def _check_outputs(outputs: dict[str, np.ndarray], head: Head, actions: Actions) -> None:
+    logits = (_ROWS, actions.logits)
+    reals = (_ROWS, actions.reals)
+    shapes: dict[Head, dict[str, tuple[int, ...]]] = {
+        "policy": {"logits": logits, "means": reals, "log_stds": reals, "values": (_ROWS,)},
+        "q_values": {"q_values": logits},
+        "actor": {"means": reals, "log_stds": reals},
+        "critic": {"q_values": (_ROWS, 2)},
     }
-    for name, width in shapes[head].items():
-        fits = isinstance(outputs.get(name), np.ndarray) and outputs[name].shape == (_ROWS, *width)
-        _expect(fits or width == (0,), f"predict returns {name!r} as an array of shape {(_ROWS, *width)}")
+    for name, shape in shapes[head].items():
+        output = outputs.get(name)
+        fits = isinstance(output, np.ndarray) and output.shape == shape
+        is_optional = shape == (_ROWS, 0)
+        _expect(fits or is_optional, f"predict returns {name!r} as an array of shape {shape}")
+
+
+def _targets_for(outputs: dict[str, np.ndarray], head: Head, actions: Actions, noise: np.ndarray) -> _Targets:
     first, second = np.ascontiguousarray(noise[..., 0])
     if head == "policy":
         chosen = actions.choose(outputs, None, np.random.default_rng(0))
-        return PPOTargets(chosen, actions.log_probs(outputs, None, chosen), first, second)
+        log_probs = actions.log_probs(outputs, None, chosen)
+        return PPOTargets(actions=chosen, log_probs=log_probs, advantages=first, returns=second)
     if head == "actor":
-        return ActorTargets(noise[0], noise[1], np.float32(0.1))
+        return ActorTargets(noise=noise[0], slopes=noise[1], temperature=np.float32(0.1))
     if head == "critic":
-        return CriticTargets(first)
-    return DQNTargets(outputs["q_values"].argmax(1), first)
+        return CriticTargets(returns=first)
+    return DQNTargets(actions=outputs["q_values"].argmax(1), returns=first)
 
 
 def _check_memory(network: Architecture, layout: Layout, observations: Any) -> None:
     initial = network.get_initial_state()[None]
-    values = []
     lengths = np.array([3, _ROWS - 3])
-    for rows in np.split(np.arange(_ROWS), lengths[:1]):
+    sequences = np.split(np.arange(_ROWS), lengths[:1])
+    step_by_step = []
+    for rows in sequences:
         states = initial
         for row in rows:
-            outputs = network.predict(Inputs(take(layout, observations, np.array([row])), states))
+            observation = take(layout, observations, np.array([row]))
+            outputs = network.predict(Inputs(observation, states))
             _expect(np.shape(outputs.get("states", ())) == initial.shape, "one step returns the new states")
             states = outputs["states"]
-            values.append(outputs["values"][0])
-    together = network.predict(Inputs(observations, initial.repeat(2, 0), lengths))["values"]
-    _expect(_equal([together], [values]), "sequences give the outputs of their single steps")
+            step_by_step.append(outputs["values"][0])
+    first_states = initial.repeat(len(sequences), 0)
+    together = network.predict(Inputs(observations, first_states, lengths))["values"]
+    _expect(_equal([together], [step_by_step]), "sequences give the outputs of their single steps")
 
 
 def _check_weights(online: Architecture, target: Architecture) -> None:
@@ -194,42 +232,56 @@ def _check_weights(online: Architecture, target: Architecture) -> None:
     for array in online.get_weights():
         array += 1
     _expect(_equal(online.get_weights(), weights), "get_weights returns copies")
-    target.set_weights(
-        [np.full_like(array, np.nan) if array.dtype.kind == "f" else array for array in weights]
-    )
+
+    # Mixing would keep a NaN even at rate 1, since 0 x NaN is NaN.
+    poisoned = [np.full_like(array, np.nan) if _is_float(array) else array for array in weights]
+    target.set_weights(poisoned)
     given = [array + 4 for array in weights]
     target.set_weights(given)
     _expect(_equal(target.get_weights(), given), "set_weights with rate 1 is a plain assignment")
     _expect(_equal(target.get_model(), given), "get_model builds only once")
+
     target.set_weights(weights, rate=0.25)
     _expect(_equal(target.get_weights(), [array + 3 for array in weights]), "set_weights mixes by its rate")
     _expect(_equal(given, [array + 4 for array in weights]), "set_weights does not keep its argument")
 
 
-def _check_accumulation(network: Architecture, inputs: Any, targets: Any, halves: Any) -> list[np.ndarray]:
+def _check_accumulation(
+    network: Architecture, inputs: Any, targets: _Targets, halves: Sequence[_Batch]
+) -> list[np.ndarray]:
+    """Return the gradients of the whole batch."""
     weights = network.get_weights()
-    norm = network.accumulate_gradients(inputs, targets)[2]
+    _, _, norm, *_ = network.accumulate_gradients(inputs, targets)
     whole = [array.copy() for array in network.accumulated_gradients]
     _expect(norm > 0 and _equal([norm], [_norm(whole)]), "accumulate_gradients returns the gradients' norm")
     network.reset_accumulated_gradients()
     _expect(_norm(network.accumulated_gradients) == 0, "reset_accumulated_gradients zeroes them")
     for half in halves:
         network.accumulate_gradients(*half)
-    summed = [array / 2 for array in network.accumulated_gradients]
-    _expect(_equal(summed, whole), "the gradients of two half batches add up to twice those of the whole")
+    mean = [array / 2 for array in network.accumulated_gradients]
+    _expect(_equal(mean, whole), "the gradients of two half batches add up to twice those of the whole")
     _expect(_equal(network.get_weights(), weights), "accumulate_gradients leaves the weights alone")
     network.reset_accumulated_gradients()
     return whole
 
 
-def _check_clipping(clipped: Architecture, online: Architecture, inputs: Any, targets: Any) -> None:
+def _check_clipping(clipped: Architecture, online: Architecture, inputs: Any, targets: _Targets) -> None:
+    """`clipped` halves this batch's gradients, so two of them add up to the norm of one that is whole."""
     clipped.set_weights(online.get_weights())
-    norms = [clipped.accumulate_gradients(inputs, targets)[2] for _ in range(2)]
+    _, _, norm, *_ = clipped.accumulate_gradients(inputs, targets)
+    clipped.accumulate_gradients(inputs, targets)
     rule = "gradients are clipped before they are added, and the norm is from before that"
-    _expect(_equal([_norm(clipped.accumulated_gradients)], norms[:1]), rule)
+    _expect(_equal([_norm(clipped.accumulated_gradients)], [norm]), rule)
 
 
-def _check_steps(copies: list[Architecture], weights: Any, gradients: Any, inputs: Any, targets: Any) -> None:
+def _check_steps(
+    copies: list[Architecture],
+    weights: list[np.ndarray],
+    gradients: list[np.ndarray],
+    inputs: Any,
+    targets: _Targets,
+) -> None:
+    """Each of three copies takes the same step, by another method."""
     for network in copies:
         network.set_weights(weights)
     applied, scaled, trained = copies
@@ -238,17 +290,21 @@ def _check_steps(copies: list[Architecture], weights: Any, gradients: Any, input
     _expect(_equal(applied.accumulated_gradients, gradients), "apply_gradients resets nothing")
     after = applied.get_weights()
     _expect(not _equal(after, weights), "apply_gradients changes the weights")
+
     # So small that Adam, which is blind to scale, would hardly move without the scaler.
     given = [array * 2.0**-30 for array in gradients]
     scaled.apply_and_reset_gradients(given, 2.0**30)
     _expect(_equal(scaled.get_weights(), after), "apply_gradients multiplies by its scaler")
     _expect(_equal([array * 2.0**30 for array in given], gradients), "apply_gradients keeps its argument")
-    before = trained.train_on_batch(inputs, targets)[0]
+
+    first_loss, *_ = trained.train_on_batch(inputs, targets)
     _expect(_equal(trained.get_weights(), after), "train_on_batch accumulates and applies")
     _expect(_norm(trained.accumulated_gradients) == 0, "train_on_batch resets")
     for _ in range(20):
         trained.train_on_batch(inputs, targets)
-    _expect(trained.train_on_batch(inputs, targets)[0] < before, "training lowers the loss")
+    last_loss, *_ = trained.train_on_batch(inputs, targets)
+    _expect(last_loss < first_loss, "training lowers the loss")
+
     applied.set_variable_value("learning_rate", 0.0)
     _expect(applied.get_variable_value("learning_rate") == 0, "get_variable_value returns what was set")
     applied.apply_gradients(gradients)
@@ -259,16 +315,22 @@ def _norm(arrays: Sequence[np.ndarray]) -> float:
     return float(np.sqrt(sum(np.square(array, dtype=np.float64).sum() for array in arrays)))
 
 
+def _is_float(array: np.ndarray) -> bool:
+    return array.dtype.kind == "f"
+
+
 def _equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
-    return len(left) == len(right) and all(
-        np.allclose(a, b, rtol=1e-3, atol=2e-5) for a, b in zip(left, right)
-    )
+    if len(left) != len(right):
+        return False
+    return all(np.allclose(a, b, rtol=1e-3, atol=2e-5) for a, b in zip(left, right))
 
 
-def _expect(holds: Any, rule: str) -> None:
+def _expect(holds: object, rule: str) -> None:
     if not holds:
         raise AssertionError(f"the architecture breaks this rule: {rule}")
 
 
-def _rows_of(targets: Any, rows: np.ndarray) -> Any:
-    return targets._make([part[rows] if np.ndim(part) else part for part in targets])
+def _rows_of(targets: _Targets, rows: np.ndarray) -> _Targets:
+    """A field that is None or a single number holds for all rows."""
+    fields: Sequence[Any] = targets
+    return targets._make([field[rows] if np.ndim(field) else field for field in fields])
