@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import gymnasium
@@ -23,20 +23,29 @@ __all__ = ["SubprocVecEnv"]
 
 
 class _Envs(AsyncVectorEnv):
-    _lists_infos = _any_bounds = True
+    """The vector env underneath, with infos in the form that Stable-Baselines3 expects."""
+
+    _lists_infos = True
+    _any_bounds = True
     reset_infos: dict[int, dict[str, Any]]
     statistics: EpisodeStatistics | None = None
 
     def _reset_arguments(self, seed: Any, options: Any) -> dict[str, Any]:
-        return {"seed": seed, "options": options} if options else {"seed": seed}
+        # Stable-Baselines3 passes no empty options, so its users' envs may lack the keyword.
+        if options:
+            return {"seed": seed, "options": options}
+        return {"seed": seed}
 
     def _result(self, batch: Batch) -> StepResult:
         """Give a row that has ended the info of its last step, and keep its reset's in `reset_infos`."""
         self.reset_infos = {}
-        for row in np.flatnonzero(batch.terminated | batch.truncated).tolist():
-            after_reset = self.reset_infos[row] = batch.infos[row]
-            final_info = after_reset.pop("final_info", {})
-            batch.infos[row] = {**final_info, "terminal_observation": after_reset.pop("final_obs")}
+        ended = np.flatnonzero(batch.terminated | batch.truncated)
+        for row in ended.tolist():
+            reset_info = batch.infos[row]
+            final_info = reset_info.pop("final_info", {})
+            final_observation = reset_info.pop("final_obs")
+            self.reset_infos[row] = reset_info
+            batch.infos[row] = {**final_info, "terminal_observation": final_observation}
         if self.statistics:
             self.statistics.add(batch)
         return super()._result(batch)
@@ -48,18 +57,16 @@ class SubprocVecEnv(VecEnv):
     def __init__(self, env_fns: Iterable[Factory], start_method: str | None = None, **options: Any) -> None:
         if options.get("device") is not None:
             raise ValueError("Stable-Baselines3 takes NumPy batches: give `device` to its model instead")
-        self._envs = envs = _Envs(
-            [functools.partial(sb3_calls.make, factory) for factory in check_factories(env_fns)],
-            context=start_method,
-            autoreset_mode=AutoresetMode.SAME_STEP,
-            **{"observation_mode": "different", **options},
-        )
+        factories = [functools.partial(sb3_calls.make, factory) for factory in check_factories(env_fns)]
+        options.setdefault("observation_mode", "different")
+        envs = _Envs(factories, context=start_method, autoreset_mode=AutoresetMode.SAME_STEP, **options)
+        self._envs = envs
         if envs._plan.takes_turns:
             envs.close()
             raise ValueError(
                 "Stable-Baselines3 has every row act in each step, so it cannot play turn-based games"
             )
-        self._width = envs.num_envs // len(envs.env_fns)  # An env's rows.
+        self._rows_per_env = envs.num_envs // len(envs.env_fns)
         if envs._plan.kind == "rows":
             # A `Monitor` cannot wrap such an env, and a `VecMonitor` counts the steps of absent agents too.
             counter = EpisodeCounter(envs.num_envs, has_agents=True)
@@ -80,8 +87,9 @@ class SubprocVecEnv(VecEnv):
     def reset(self) -> Any:
         if self.waiting:
             self.step_wait()
-        seeds = self._seeds[:: self._width]
-        options = self._options[:: self._width]
+        # `VecEnv` keeps these for each row. An env takes those of its first.
+        seeds = self._seeds[:: self._rows_per_env]
+        options = self._options[:: self._rows_per_env]
         observations, infos = self._envs.reset(seed=seeds, options=options)
         self.reset_infos = cast(Any, infos)
         self._reset_seeds()
@@ -99,8 +107,9 @@ class SubprocVecEnv(VecEnv):
         dones = terminated | truncated
         for row, info in self._envs.reset_infos.items():
             self.reset_infos[row] = info
-        for info, cut in zip(infos, (truncated & ~terminated).tolist()):
-            info["TimeLimit.truncated"] = cut
+        only_truncated = truncated & ~terminated
+        for info, is_truncated in zip(infos, only_truncated.tolist()):
+            info["TimeLimit.truncated"] = is_truncated
         return observations, rewards, dones, infos
 
     def close(self) -> None:
@@ -113,38 +122,39 @@ class SubprocVecEnv(VecEnv):
                 f"The render mode is {self.render_mode}, but images need `rgb_array`.", stacklevel=2
             )
             return [None] * self.num_envs
-        return [image for image in self._envs.render() for _ in range(self._width)]
+        return [image for image in self._envs.render() for _ in range(self._rows_per_env)]
 
-    def _chosen(self, indices: VecEnvIndices) -> list[int]:
+    def _envs_of(self, indices: VecEnvIndices) -> list[int]:
+        """Stable-Baselines3's indices are rows. Return the env of each."""
         chosen = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
         rows = range(self.num_envs)  # Indexing it resolves negative indices.
-        return [rows[row] // self._width for row in chosen]
+        return [rows[row] // self._rows_per_env for row in chosen]
+
+    def _apply(self, function: Callable[..., Any], indices: VecEnvIndices) -> list[Any]:
+        return list(self._envs.apply(function, self._envs_of(indices)))
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._envs.apply(functools.partial(sb3_calls.has, attr_name), None))
+        has = functools.partial(sb3_calls.has, attr_name)
+        return all(self._envs.apply(has, None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        return list(self._envs.apply(functools.partial(sb3_calls.get, attr_name), self._chosen(indices)))
+        get = functools.partial(sb3_calls.get, attr_name)
+        return self._apply(get, indices)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        envs = self._chosen(indices)
+        envs = self._envs_of(indices)
         self._envs.set_attr(attr_name, [value] * len(envs), envs)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
-        return list(
-            self._envs.apply(
-                functools.partial(sb3_calls.call, method_name, method_args, method_kwargs),
-                self._chosen(indices),
-            )
-        )
+        call = functools.partial(sb3_calls.call, method_name, method_args, method_kwargs)
+        return self._apply(call, indices)
 
     def env_is_wrapped(
         self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None
     ) -> list[bool]:
-        if wrapper_class is Monitor and self._envs.statistics:
-            return [True] * len(self._chosen(indices))
-        return list(
-            self._envs.apply(functools.partial(sb3_calls.is_wrapped, wrapper_class), self._chosen(indices))
-        )
+        if wrapper_class is Monitor and self._envs.statistics:  # The statistics do a `Monitor`'s job.
+            return [True] * len(self._envs_of(indices))
+        is_wrapped = functools.partial(sb3_calls.is_wrapped, wrapper_class)
+        return self._apply(is_wrapped, indices)
