@@ -124,23 +124,21 @@ def train(
     ] = None,
 ) -> None:
     """Train PPO, DQN or SAC into a run folder. Ctrl-C saves."""
+    # Changed in place from here on, so that the message for Ctrl-C names the folder of the run in progress.
     arguments: dict[str, Any] = {}
-
-    def interrupted() -> str:
-        if "out" not in arguments or not Path(arguments["out"], "run.json").exists():
-            return "interrupted before training began"
-        return f"interrupted: what was learned is in {arguments['out']}; add --resume to go on"
-
-    with command(interrupted):
-        on_ray = _given(
+    with command(lambda: _interrupted_message(arguments)):
+        ray_options = _given(
             num_actors=num_actors,
             cpus_per_actor=cpus_per_actor,
             mode=None if mode is None else mode.value,
             runtime_env=_runtime_env(runtime_env, working_dir),
         )
-        if on_ray and ray is None:
-            flag = "working_dir" if working_dir else next(iter(on_ray))
+        if ray_options and ray is None:
+            flag = "working_dir" if working_dir else next(iter(ray_options))
             raise ValueError(f"--{flag.replace('_', '-')} needs --ray")
+
+        vector_kwargs = _given(num_workers=num_workers, max_restarts=max_restarts, step_timeout=step_timeout)
+        # A flag that was left out becomes None and is dropped, so that it does not win over the config file.
         flags = _given(
             env=env_ids or None,
             pad=pad or None,
@@ -155,9 +153,7 @@ def train(
             hyperparameters=parse_pairs("--set", hyperparameter, paths=["ignore", "parts"]),
             mask_key=mask_key,
             architecture=architecture,
-            vector_kwargs=_given(
-                num_workers=num_workers, max_restarts=max_restarts, step_timeout=step_timeout
-            ),
+            vector_kwargs=vector_kwargs,
             eval_every=eval_every,
             eval_episodes=eval_episodes,
             eval_env_kwargs=parse_pairs("--eval-env-kwarg", eval_env_kwarg),
@@ -178,18 +174,26 @@ def train(
         arguments |= configured(config, flags)
         if "env" not in arguments:
             raise ValueError("give an ENV_ID, or a --config that has `env`")
-        function = learning.train if ray is None else functools.partial(cluster.train, **on_ray)
+
+        train_one = learning.train if ray is None else functools.partial(cluster.train, **ray_options)
         if seed is not None and seeds is not None:
             raise ValueError("give --seed or --seeds, not both")
-        changes = [{}] if seeds is None else _for_seeds(seeds, arguments)
-        with _connection(ray, num_actors or 2, cpus_per_actor or 1):
-            for change in changes:
-                arguments |= change
+        runs = [{}] if seeds is None else _for_seeds(seeds, arguments)
+        with _connection(ray, nodes=num_actors or 2, cpus=cpus_per_actor or 1):
+            for own_arguments in runs:
+                arguments |= own_arguments
                 if "out" in arguments:
-                    function(**arguments)
+                    train_one(**arguments)
                 else:
-                    _train_in_runs(function, arguments)
+                    _train_in_default_folder(train_one, arguments)
                 print(f"saved the run in {arguments['out']}", file=sys.stderr)
+
+
+def _interrupted_message(arguments: dict[str, Any]) -> str:
+    has_begun = "out" in arguments and Path(arguments["out"], "run.json").exists()
+    if not has_begun:
+        return "interrupted before training began"
+    return f"interrupted: what was learned is in {arguments['out']}; add --resume to go on"
 
 
 def _runtime_env(text: str | None, working_dir: Path | None) -> dict[str, Any] | None:
@@ -206,23 +210,27 @@ def _runtime_env(text: str | None, working_dir: Path | None) -> dict[str, Any] |
 
 def _usual_folder(env: str | list[str]) -> Path:
     names = env if isinstance(env, list) else [env]
-    return Path("runs", re.sub(r"[^\w-]+", "-", "-and-".join(names))[:_LONGEST_NAME])
+    joined = "-and-".join(names)
+    safe_name = re.sub(r"[^\w-]+", "-", joined)
+    return Path("runs", safe_name[:_LONGEST_NAME])
 
 
 def _for_seeds(text: str, arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """The arguments that differ from run to run."""
     words = [word.strip() for word in text.split(",")]
-    if not all(map(str.isdecimal, words)) or len(set(map(int, words))) < len(words):
+    are_numbers = all(word.isdecimal() for word in words)
+    seeds = [int(word) for word in words] if are_numbers else []
+    if not are_numbers or len(set(seeds)) < len(seeds):
         raise ValueError(f"--seeds takes different whole numbers, such as 0,1,2, got {text!r}")
     parent = Path(arguments.get("out") or f"{_usual_folder(arguments['env'])}-seeds")
     if (parent / "run.json").exists():
         raise FileExistsError(
             f"{parent} is one run, and --seeds needs a folder for several: choose another --out"
         )
-    return [{"seed": seed, "out": parent / f"seed{seed}"} for seed in map(int, words)]
+    return [{"seed": seed, "out": parent / f"seed{seed}"} for seed in seeds]
 
 
-def _train_in_runs(function: Callable[..., Any], arguments: dict[str, Any]) -> None:
+def _train_in_default_folder(train_one: Callable[..., Any], arguments: dict[str, Any]) -> None:
     """Set "out" to runs/ENV_ID, or if another seed has that, to a folder beside it."""
     from vecrt.learning.runs.folder import FolderTaken, RunFolder
 
@@ -242,13 +250,13 @@ def _train_in_runs(function: Callable[..., Any], arguments: dict[str, Any]) -> N
     if is_ours() or (is_ours() is None and not (resumes and own.has_run)):
         arguments["out"] = usual.path
         try:
-            return function(**arguments)
+            return train_one(**arguments)
         except FolderTaken:
             if is_ours():
                 raise
     arguments["out"] = own.path
     print(f"{usual.path} is another seed's, so this run is in {own.path}", file=sys.stderr)
-    function(**arguments)
+    train_one(**arguments)
 
 
 def _given(**values: Any) -> dict[str, Any]:
