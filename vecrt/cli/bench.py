@@ -152,7 +152,8 @@ def _is_too_cheap(alone: dict[str, Any], with_policy: dict[str, Any] | None, num
     if serial not in alone["vecrt_ratio"]:
         return False
     gain = min(figures["vecrt_ratio"][serial] for figures in (alone, with_policy) if figures)
-    return gain < _WORTHWHILE_GAIN and num_envs / alone["steps_per_second"][serial] < _CHEAP_SECONDS
+    seconds_per_batch = num_envs / alone["steps_per_second"][serial]
+    return gain < _WORTHWHILE_GAIN and seconds_per_batch < _CHEAP_SECONDS
 
 
 def _policy(envs: AsyncVectorEnv) -> Callable[[Any], Any] | None:
@@ -165,10 +166,18 @@ def _policy(envs: AsyncVectorEnv) -> Callable[[Any], Any] | None:
 
 def _share_on_core(one: timing.Stepper) -> float:
     """Of one env's time. An env that is kept from a core by other jobs does not sleep, and so counts as 1."""
-    cpu, wall, sleeps = time.process_time(), time.perf_counter(), native.sleeps()
-    rate = one.run(0.2) / one.envs.num_envs
-    cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
-    return cpu / wall if sleeps is None or (native.sleeps() or 0) - sleeps >= rate * wall / 20 else 1.0
+    cpu_start = time.process_time()
+    wall_start = time.perf_counter()
+    sleeps_before = native.sleeps()
+    calls_per_second = one.run(0.2) / one.envs.num_envs
+    cpu_seconds = time.process_time() - cpu_start
+    wall_seconds = time.perf_counter() - wall_start
+    if sleeps_before is not None:
+        sleeps = (native.sleeps() or 0) - sleeps_before
+        calls = calls_per_second * wall_seconds
+        if sleeps < calls / 20:
+            return 1.0
+    return cpu_seconds / wall_seconds
 
 
 class _Advice(NamedTuple):
@@ -179,26 +188,33 @@ class _Advice(NamedTuple):
 
 def _advise(envs: AsyncVectorEnv, runner: timing.Runner, on_core: float) -> _Advice:
     """Suggest settings from where the workers' time goes. `on_core` is from `_share_on_core`."""
-
-    def clocks() -> list[float]:
-        return [sum(column) for column in zip(*[(x.env_seconds, x.waiting_seconds) for x in envs.stats()])]
-
-    cores, count = native.usable_cores(), len(envs.env_fns)
+    cores = native.usable_cores()
+    count = len(envs.env_fns)
     workers = min(cores, count)
     if envs._plan.executor == "loop":
         return _Advice(workers, "the envs are async, so they all wait at the same time")
     if on_core < 0.5:
         reason = f"the envs mostly wait; if they are not safe on threads, pass num_workers={count} instead"
         return _Advice(workers, reason, threads_per_worker=math.ceil(count / workers))
-    before = clocks()
+    in_envs_before, waiting_before = _worker_seconds(envs)
     runner.run(0.2)
-    in_envs, waiting = (now - then for now, then in zip(clocks(), before))
+    in_envs_after, waiting_after = _worker_seconds(envs)
+    in_envs = in_envs_after - in_envs_before
+    waiting = waiting_after - waiting_before
     busy = in_envs / (in_envs + waiting)
     if busy * envs.num_workers < 0.6:
         return _Advice(
             0, "all envs together take less time than passing a step on; more envs would change that"
         )
     return _Advice(workers, f"the workers spend {min(busy, 1):.0%} of their time in the envs")
+
+
+def _worker_seconds(envs: AsyncVectorEnv) -> tuple[float, float]:
+    """How long all workers together have been in the envs, and how long they have waited."""
+    workers = envs.stats()
+    in_envs = sum(worker.env_seconds for worker in workers)
+    waiting = sum(worker.waiting_seconds for worker in workers)
+    return in_envs, waiting
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -227,6 +243,7 @@ def _table(title: str, figures: dict[str, Any], failures: dict[str, str]) -> Tab
             table.add_row(label, "fails", Text(failures[name]))
         elif name in figures["spread"]:
             spread = "{:,.0f} to {:,.0f}".format(*figures["spread"][name])
-            rate, ratio = figures["steps_per_second"][name], figures["vecrt_ratio"][name]
+            rate = figures["steps_per_second"][name]
+            ratio = figures["vecrt_ratio"][name]
             table.add_row(label, f"{rate:,.0f}", spread, f"{ratio:.2f}")
     return table
