@@ -120,9 +120,11 @@ def table(metric: str, groups: Sequence[Group]) -> str:
         shown = ["-" if np.isnan(figure) else f"{figure:.5g}" for figure in figures]
         rows.append([group.label, str(len(group.seeds)), f"{group.steps[-1]:.0f}", *shown])
     widths = [max(map(len, column)) for column in zip(*rows)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
+    lines = []
+    for label, *cells in rows:
+        aligned = [cell.rjust(width) for cell, width in zip(cells, widths[1:])]
+        lines.append("  ".join([label.ljust(widths[0]), *aligned]))
+    return "\n".join(lines)
 
 
 def plot(metric: str, groups: Sequence[Group], path: Path) -> None:
