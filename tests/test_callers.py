@@ -1,9 +1,12 @@
 """Callers as people have them: with settings, threads, queues, signals, terminals and pools."""
 
 import functools
+import multiprocessing
 import operator
 import os
+import random
 import textwrap
+import threading
 
 import gymnasium
 import numpy as np
@@ -12,7 +15,7 @@ from gymnasium import spaces
 
 import vecrt
 from tests.checks import needs_linux, run_script
-from tests.envs import Counter, Sampler
+from tests.envs import Counter, Sampler, Scripted
 from vecrt.system import cgroups
 
 pytestmark = needs_linux
@@ -58,32 +61,42 @@ def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
-def test_queues_managers_and_values_of_the_standard_library(run, context):
-    source = """
-        if __name__ == "__main__":
-            library = multiprocessing.get_context("fork" if sys.argv[1] == "fork" else "spawn")
-            table = multiprocessing.get_context("fork").Manager().dict()
-            queue, value = library.Queue(), library.Value("i", 7)
-            table.update({0: 10, 1: 11})
-            class Talks(Counter):
-                def __init__(self, name):
-                    super().__init__(name)
-                    self.shared = table, queue, value
-                def step(self, action):
-                    return *super().step(action)[:4], {"x": self.shared[0][self.name] + self.shared[2].value}
-                def close(self):
-                    for _ in range(200):
-                        self.shared[1].put(bytes(1000))
-            got = []
-            reader = threading.Thread(target=lambda: [got.append(queue.get(timeout=30)) for _ in range(400)])
-            with vecrt.AsyncVectorEnv([lambda n=n: Talks(n) for n in (0, 1)], context=sys.argv[1]) as envs:
-                envs.reset()
-                print({tuple(envs.step([0, 0])[4]["x"].tolist()) for _ in range(300)})
-                reader.start()
-            reader.join()
-            print(len(got))
-    """
-    assert run(source, context) == "{(17, 18)}\n400\n"
+def test_queues_managers_and_values_of_the_standard_library(context, capfd):
+    library = multiprocessing.get_context("fork" if context == "fork" else "spawn")
+    received = []
+
+    class Talks(Counter):
+        def __init__(self, name):
+            super().__init__(name)
+            self.table = table
+            self.queue = queue
+            self.value = value
+
+        def step(self, action):
+            return *super().step(action)[:4], {"x": self.table[self.name] + self.value.value}
+
+        def close(self):
+            for _ in range(200):
+                self.queue.put(bytes(1000))
+
+    def receive():
+        for _ in range(400):
+            received.append(queue.get(timeout=30))
+
+    with multiprocessing.get_context("fork").Manager() as manager:
+        table = manager.dict({0: 10, 1: 11})
+        queue = library.Queue()
+        value = library.Value("i", 7)
+        reader = threading.Thread(target=receive)
+        with vecrt.AsyncVectorEnv([lambda: Talks(0), lambda: Talks(1)], context=context) as envs:
+            envs.reset()
+            for _ in range(300):
+                *_, infos = envs.step([0, 0])
+                assert infos["x"].tolist() == [10 + 7, 11 + 7]
+            reader.start()
+        reader.join()
+    assert len(received) == 400
+    assert capfd.readouterr() == ("", "")
 
 
 def test_one_env_object_behind_every_factory_is_refused():
@@ -96,22 +109,41 @@ def test_one_env_object_behind_every_factory_is_refused():
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
-def test_global_generators_differ_between_workers_and_repeat_after_seeding(run, context):
-    pytest.importorskip("torch")
-    source = """
-        import random, torch
-        def draw():
-            return np.array([np.random.random(), random.random(), torch.rand(1).item()])
-        def seed(number):
-            np.random.seed(number), random.seed(number), torch.manual_seed(number)
-        unseeded = [info_of(draw, context=sys.argv[1]) for _ in range(2)]
-        runs = [(seed(number), info_of(draw, context=sys.argv[1]), draw())[1:] for number in (1, 1, 2)]
-        seed(2)
-        count = len(np.unique([runs[0][0], runs[2][0]]))
-        print(runs[0][0] == runs[1][0], count, (runs[2][1] == draw()).all())
-        print(len(np.unique(np.array(unseeded)[..., :2])))
-    """
-    assert run(source, context) == "True 12 True\n8\n"
+def test_global_generators_differ_between_workers_and_repeat_after_seeding(context, capfd):
+    torch = pytest.importorskip("torch")
+
+    def seed(number):
+        np.random.seed(number)
+        random.seed(number)
+        torch.manual_seed(number)
+
+    def draw():
+        return np.array([np.random.random(), random.random(), torch.rand(1).item()])
+
+    def draw_in_two_envs():
+        fns = [lambda: Scripted(info=lambda: {"draw": draw()})] * 2
+        with vecrt.AsyncVectorEnv(fns, context=context) as envs:
+            envs.reset()
+            *_, infos = envs.step([0, 0])
+        return infos["draw"]
+
+    unseeded = np.array([draw_in_two_envs(), draw_in_two_envs()])
+    without_torch = unseeded[..., :2]
+    assert len(np.unique(without_torch)) == 8  # 2 runs x 2 envs x 2 generators
+
+    seed(1)
+    first = draw_in_two_envs()
+    seed(1)
+    assert draw_in_two_envs().tolist() == first.tolist()
+    seed(2)
+    second = draw_in_two_envs()
+    assert len(np.unique([first, second])) == 12  # 2 seeds x 2 envs x 3 generators
+
+    # The envs have not moved the caller's generators.
+    after_the_envs = draw()
+    seed(2)
+    assert after_the_envs.tolist() == draw().tolist()
+    assert capfd.readouterr() == ("", "")
 
 
 def test_an_envs_child_may_touch_the_terminal(run):
