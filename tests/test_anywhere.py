@@ -48,6 +48,7 @@ def test_a_script_with_no_main_guard(tmp_path, context):
                 return ANSWER, {{}}
         gymnasium.register("Mine-v0", Mine)
         fns = [lambda: gymnasium.make("Mine-v0"), Mine]
-        print(vecrt.AsyncVectorEnv(fns, context={context!r}).reset()[0])
+        observations, _ = vecrt.AsyncVectorEnv(fns, context={context!r}).reset()
+        assert observations.tolist() == [3, 3], observations
     """
-    assert run_script(tmp_path, source) == "top level\n[3 3]\n"
+    assert run_script(tmp_path, source) == "top level\n"  # Once: no worker runs the script again.

@@ -46,18 +46,25 @@ def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
         torch.set_default_dtype(torch.float64)
         torch.set_num_threads(2)
         torch.ones(600, 600).tanh()
-        string.digits, os.environ["MODE"], level = "patched", "first", multiprocessing.Value("i", 0)
+        string.digits = "patched"
+        os.environ["MODE"] = "first"
+        level = multiprocessing.Value("i", 0)
         def report(env):
             logging.info("%s %s %s %d", string.digits, os.environ["MODE"], torch.ones(1).dtype, level.value)
-        make = lambda: setattr(env := Counter(), "report", report) or env
+        def make():
+            env = Counter()
+            env.report = report
+            return env
         with vecrt.AsyncVectorEnv([make], max_restarts=1) as envs:
-            string.digits, os.environ["MODE"], level.value = "later", "later", 5
+            string.digits = "later"
+            os.environ["MODE"] = "later"
+            level.value = 5  # Shared memory, so the envs do see this.
             envs.call("report", None)
             envs.processes[0].kill()
             envs.call("report", None)
-        print(torch.get_num_threads())
+        assert torch.get_num_threads() == 2
     """
-    assert run(source) == "patched first torch.float64 5\n" * 2 + "2\n"
+    assert run(source) == "patched first torch.float64 5\n" * 2
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
@@ -153,9 +160,10 @@ def test_an_envs_child_may_touch_the_terminal(run):
         if pid == 0:
             signal.alarm(20)
             os._exit(sum(info_of(lambda: subprocess.run(["stty", "-echo"]).returncode)))
-        print(os.waitpid(pid, 0)[1])
+        _, status = os.waitpid(pid, 0)
+        assert status == 0, status
     """
-    assert run(source) == "0\n"
+    assert run(source) == ""
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
@@ -168,13 +176,15 @@ def test_workers_and_helpers_outlive_the_signals_that_the_caller_handles(run, co
                 for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
                     process.send_signal(number)
             time.sleep(0.3)
-            print(envs.step([0, 0])[4])
-            sys.stderr = open(os.devnull, "w")
+            *_, infos = envs.step([0, 0])
+            assert infos == {}, infos
+            sys.stderr = open(os.devnull, "w")  # For the restart's warning.
             envs.processes[0].terminate()
             envs.processes[0].join()
-            print(envs.step([0, 0])[4]["restarted"])
+            *_, infos = envs.step([0, 0])
+            assert infos["restarted"].tolist() == [True, False]
     """
-    assert run(source, context) == "handled\n" * 3 + "{}\n[ True False]\n"
+    assert run(source, context) == "handled\n" * 3
 
 
 def test_inside_process_pools_whose_parent_has_used_it(run, tmp_path):
@@ -187,23 +197,27 @@ def test_inside_process_pools_whose_parent_has_used_it(run, tmp_path):
         trial("forkserver")
         for library in (multiprocessing, multiprocess):
             with library.get_context("fork").Pool(1) as pool:
-                print(pool.map(trial, [None, "forkserver"]))
+                assert pool.map(trial, [None, "forkserver"]) == [[3, 3], [3, 3]]
     """
-    assert run(source) == "[[3, 3], [3, 3]]\n" * 2
+    assert run(source) == ""
 
 
 def test_starting_leaves_the_main_module_alone(run):
     source = """
-        main, seen, stop = sys.modules["__main__"], set(), []
+        main = sys.modules["__main__"]
+        seen = set()
+        stop = threading.Event()
         def watch():
-            while not stop:
-                seen.add(sys.modules["__main__"] is main)
+            while not stop.is_set():
+                seen.add(sys.modules["__main__"])
                 time.sleep(0.0002)
         threading.Thread(target=watch).start()
-        print([info_of(lambda: 1, 1, context=context) for context in (None, "forkserver", "spawn")], seen)
-        stop.append(True)
+        found = [info_of(lambda: 1, n=1, context=context) for context in (None, "forkserver", "spawn")]
+        stop.set()
+        assert found == [[1], [1], [1]], found
+        assert seen == {main}, seen
     """
-    assert run(source) == "[[1], [1], [1]] {True}\n"
+    assert run(source) == ""
 
 
 @pytest.mark.parametrize(
@@ -228,10 +242,13 @@ def test_where_a_fork_cannot_work_workers_start_clean_with_one_warning(run, tmp_
         {setup}
         with warnings.catch_warnings(record=True, action="always") as caught:
             with vecrt.AsyncVectorEnv([fussy.make] * 2) as envs:
-                print(envs.reset()[1], [str(each.message) for each in caught if each.category is UserWarning])
+                _, infos = envs.reset()
+        assert infos == {{}}
+        text = " ".join(str(each.message) for each in caught if each.category is UserWarning)
+        assert text.count("starts workers clean") == 1, text
+        assert {reason!r} in text, text
     """
-    out = run(source)
-    assert out.startswith("{} ") and out.count("starts workers clean") == 1 and reason in out
+    assert run(source) == ""
 
 
 def test_refused_system_calls_are_worked_around(run):
@@ -242,9 +259,9 @@ def test_refused_system_calls_are_worked_around(run):
         linux.libc.memfd_create = linux.libc.madvise = lambda *args: -1
         linux.fcntl.fcntl = os.sched_setaffinity = refuse
         vars(os).pop("memfd_create", None)
-        print(info_of(lambda: 4))
+        assert info_of(lambda: 4) == [4, 4]
     """
-    assert run(source) == "[4, 4]\n"
+    assert run(source) == ""
 
 
 def test_a_low_limit_on_open_files_is_named(run):
@@ -255,9 +272,10 @@ def test_a_low_limit_on_open_files_is_named(run):
             vecrt.AsyncVectorEnv(counters(16), num_workers=16)
         except OSError as error:
             text = str(error)
-        print(text, psutil.Process().children())
+        assert "24 open files (ulimit -n)" in text, text
+        assert psutil.Process().children() == []
     """
-    assert "24 open files (ulimit -n)" in (out := run(source)) and out.endswith("[]\n")
+    assert run(source) == ""
 
 
 @pytest.mark.parametrize("depth", [100, 200])
@@ -321,15 +339,18 @@ def test_calming_openmp_changes_no_result_and_ends_with_the_steps(run):
         for calm in (True, False):
             with vecrt.AsyncVectorEnv(counters(2), calm_openmp=calm) as envs:
                 envs.reset()
-                expected, before, most = work(), psutil.Process().num_threads(), 0
+                expected = work()
+                before = psutil.Process().num_threads()
+                most = 0
                 for _ in range(100):
                     envs.step([0, 0])
                     assert work() == expected and torch.get_num_threads() == 2
                     most = max(most, psutil.Process().num_threads())
                 time.sleep(1)
-                print(most > before, psutil.Process().num_threads() == before)
+                assert (most > before) == calm
+                assert psutil.Process().num_threads() == before
     """
-    assert run(source) == "True True\nFalse True\n"
+    assert run(source) == ""
 
 
 @pytest.mark.parametrize("library", [vecrt, gymnasium])

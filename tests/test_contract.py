@@ -136,6 +136,9 @@ def test_make_vec_passes_everything_on():
 def test_importing_has_no_side_effects(tmp_path):
     source = """
         import sys, threading, psutil, vecrt
-        print({"torch", "ray"} & set(sys.modules), threading.active_count(), psutil.Process().children())
+        assert "torch" not in sys.modules
+        assert "ray" not in sys.modules
+        assert threading.active_count() == 1
+        assert psutil.Process().children() == []
     """
-    assert run_script(tmp_path, source) == "set() 1 []\n"
+    assert run_script(tmp_path, source) == ""

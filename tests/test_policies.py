@@ -154,15 +154,18 @@ def test_it_reads_what_a_scripts_class_and_globals_have_now(tmp_path):
         import numpy as np, vecrt
         offset = 0
         class Agent:
-            gain = 0
+            gain = 0.25
             def __call__(self, observations):
                 return np.full((len(observations), 1), self.gain + offset)
         with vecrt.make_vec("Pendulum-v1", 2) as envs:
             envs.reset()
-            for Agent.gain, offset in ((0.25, 0), (0.5, 0), (0.5, 1)):
-                print(envs.rollout(Agent(), 1).actions.mean())
+            assert envs.rollout(Agent(), 1).actions.mean() == 0.25
+            Agent.gain = 0.5
+            assert envs.rollout(Agent(), 1).actions.mean() == 0.5
+            offset = 1
+            assert envs.rollout(Agent(), 1).actions.mean() == 1.5
     """
-    assert run_script(tmp_path, source).split() == ["0.25", "0.5", "1.5"]
+    assert run_script(tmp_path, source) == ""
 
 
 class Gear(enum.Enum):

@@ -31,11 +31,13 @@ def test_the_scripts_classes_and_constants_are_the_same_in_a_worker(tmp_path, co
         started = {"context": sys.argv[1]}
         with vecrt.make_vec("Game-v0", 1, vector_kwargs=started, disable_env_checker=True) as envs:
             observations, infos = envs.reset(options=options)
-            print(observations.tolist(), infos["level"][0] is Level.EASY, infos["task"][0] == Task(3))
+            assert observations.tolist() == [[1, 1, 1, 1]], observations
+            assert infos["level"][0] is Level.EASY
+            assert infos["task"][0] == Task(3)
             WALL.name = "door"
-            print(envs.apply(lambda env: (isinstance(env.unwrapped, Game), WALL.name)))
+            assert envs.apply(lambda env: (isinstance(env.unwrapped, Game), WALL.name)) == ((True, "door"),)
     """
-    assert run_script(tmp_path, source, context) == "[[1, 1, 1, 1]] True True\n((True, 'door'),)\n"
+    assert run_script(tmp_path, source, context) == ""
 
 
 def test_an_object_that_is_sent_again_reads_the_scripts_globals_as_they_are_now(tmp_path, context):
@@ -60,16 +62,17 @@ def test_an_object_that_is_sent_again_reads_the_scripts_globals_as_they_are_now(
         def send():
             ours.set_attr("shaper", Shaper())
             return ours.call("shaped")[0]
-        found = [send()]
+        assert send() == (2, 1, True)
         GAIN = 3
-        found.append(send())
-        TABLE["bonus"], Shaper.offset = 10, 100
-        found.append(send())
+        assert send() == (3, 2, True)
+        TABLE["bonus"] = 10
+        Shaper.offset = 100
+        assert send() == (113, 3, True)
         Shaper.__call__ = lambda self: (-GAIN, 0)
-        print(found, send(), visits)
+        assert send() == (-3, 0, True)
+        assert visits == 0
     """
-    expected = "[(2, 1, True), (3, 2, True), (113, 3, True)] (-3, 0, True) 0\n"
-    assert run_script(tmp_path, source, context) == expected
+    assert run_script(tmp_path, source, context) == ""
 
 
 def test_old_reset_options_do_not_undo_a_newer_value(context):
@@ -122,9 +125,9 @@ def test_nested_constants_and_a_function_that_assigns_a_global(tmp_path, workers
             envs.apply(raise_level)
             STRIDE = 10
             envs.apply(raise_level)
-            print(envs.call("check", TILES["floors"][0], Map.DOOR))
+            assert envs.call("check", TILES["floors"][0], Map.DOOR) == ((True, True, 1 + 1 + 10),)
     """
-    assert run_script(tmp_path, source, workers) == "((True, True, 12),)\n"
+    assert run_script(tmp_path, source, workers) == ""
 
 
 def test_a_function_of_a_global_generator_stays_the_envs_own(context):

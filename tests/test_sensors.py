@@ -197,9 +197,10 @@ def test_a_class_from_a_script_under_a_clean_start(tmp_path):
                 super().reset(seed=seed)
                 return self.observe(), {}
         with vecrt.AsyncVectorEnv([Own], context="spawn") as envs:
-            print(envs.reset()[0].tolist())
+            observations, _ = envs.reset()
+        assert observations.tolist() == [[0.0, 1.0]], observations
     """
-    assert run_script(tmp_path, source) == "[[0.0, 1.0]]\n"
+    assert run_script(tmp_path, source) == ""
 
 
 def test_a_misplaced_mark_is_reported():

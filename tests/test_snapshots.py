@@ -264,12 +264,12 @@ def test_the_scripts_constants_keep_their_identity_in_any_worker(tmp_path, conte
         with vecrt.AsyncVectorEnv([Grid] * 3, num_workers=2, context=sys.argv[1]) as envs:
             envs.reset()
             envs.restore(envs.snapshot([0]) * 3)
-            print(envs.call("check"))
+            assert envs.call("check") == (True, True, True)
             with vecrt.AsyncVectorEnv([Grid], context="spawn") as clean:
                 clean.restore(envs.snapshot([0]))
-                print(clean.call("check"))
+                assert clean.call("check") == (True,)
     """
-    assert run_script(tmp_path, source, context) == "(True, True, True)\n(True,)\n"
+    assert run_script(tmp_path, source, context) == ""
 
 
 class Unit:

@@ -30,9 +30,10 @@ def test_threaded_torch_in_the_caller_and_the_env(tmp_path):
         work()
         with vecrt.AsyncVectorEnv([lambda: Scripted(info=work)] * 2) as envs:
             envs.reset()
-            print(envs.step([0, 0])[4]["sum"])
+            *_, infos = envs.step([0, 0])
+        assert infos["sum"].tolist() == [400 * 400, 400 * 400]
     """
-    assert run_script(tmp_path, source) == "[160000. 160000.]\n"
+    assert run_script(tmp_path, source) == ""
 
 
 def test_factories_run_once_in_their_workers_and_in_parallel(tmp_path, context):
@@ -116,11 +117,12 @@ def test_observations_larger_than_dev_shm():
         space = gymnasium.spaces.Box(0, 1, (2**24,), np.uint8)
         with vecrt.AsyncVectorEnv([lambda: Scripted(space, [np.ones(2**24, np.uint8)])] * 4) as envs:
             envs.reset()
-            print(envs.step([0] * 4)[0].sum())
+            observations, *_ = envs.step([0] * 4)
+            assert observations.sum() == 4 * 2**24
     """
     shell = 'mount -t tmpfs -o size=8m tmpfs /dev/shm && exec "$0" -c "$1"'
     command = ["unshare", "--mount", "sh", "-c", shell, sys.executable, source]
-    assert subprocess.check_output(command, cwd=ROOT, text=True) == f"{2**26}\n"
+    subprocess.run(command, cwd=ROOT, check=True)
 
 
 def huge():

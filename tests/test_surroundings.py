@@ -156,14 +156,16 @@ def test_an_env_that_is_the_first_to_import_torch(tmp_path):
             import torch
             weights = torch.rand(1).item()
             return Scripted(info=lambda: {"draw": weights + torch.rand(1).item()})
-        for workers in (1, 2):
+        def draws(workers):
             np.random.seed(0)
             with vecrt.AsyncVectorEnv([make] * 3, num_workers=workers) as envs:
                 envs.reset()
-                print(*[draw for _ in range(2) for draw in envs.step([0] * 3)[4]["draw"]])
+                return [draw for _ in range(2) for draw in envs.step([0] * 3)[4]["draw"]]
+        first = draws(workers=1)
+        assert draws(workers=2) == first
+        assert len(set(first)) == 6
     """
-    first, second = run_script(tmp_path, source).splitlines()
-    assert first == second and len(set(first.split())) == 6
+    assert run_script(tmp_path, source) == ""
 
 
 class Walker(Scripted):
