@@ -37,6 +37,7 @@ def run(tmp_path):
 
 
 def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
+    """A script, since it changes logging, torch and a module for good, and leaves a thread running."""
     pytest.importorskip("torch")
     source = """
         import logging, string, torch
@@ -154,6 +155,7 @@ def test_global_generators_differ_between_workers_and_repeat_after_seeding(conte
 
 
 def test_an_envs_child_may_touch_the_terminal(run):
+    """A script, since the caller forks itself onto a terminal of its own."""
     source = """
         import pty, subprocess
         pid, terminal = pty.fork()
@@ -168,6 +170,7 @@ def test_an_envs_child_may_touch_the_terminal(run):
 
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
 def test_workers_and_helpers_outlive_the_signals_that_the_caller_handles(run, context):
+    """A script, since the caller and all its children get the signals."""
     source = """
         with vecrt.AsyncVectorEnv(counters(2), context=sys.argv[1], max_restarts=1) as envs:
             envs.reset()
@@ -188,6 +191,7 @@ def test_workers_and_helpers_outlive_the_signals_that_the_caller_handles(run, co
 
 
 def test_inside_process_pools_whose_parent_has_used_it(run, tmp_path):
+    """A script, since the pools fork the caller, and must end with nothing on stderr."""
     # In a module, since the pool of `multiprocess` cannot send a script's function on Python 3.15.
     trial = "def trial(context): return info_of(lambda: 3, context=context, max_restarts=1)"
     (tmp_path / "trials.py").write_text(PRELUDE + trial)
@@ -230,6 +234,7 @@ def test_starting_leaves_the_main_module_alone(run):
     ids=["jax", "gpu", "lock"],
 )
 def test_where_a_fork_cannot_work_workers_start_clean_with_one_warning(run, tmp_path, setup, reason):
+    """A script, since it fakes what is imported, or holds a lock until it exits."""
     (tmp_path / "fussy.py").write_text(
         "import sys, threading\nfrom tests.envs import Counter\nlock = threading.Lock()\n"
         "def make():\n    assert 'torch.cuda' not in sys.modules\n    with lock:\n        return Counter()\n"
@@ -252,6 +257,7 @@ def test_where_a_fork_cannot_work_workers_start_clean_with_one_warning(run, tmp_
 
 
 def test_refused_system_calls_are_worked_around(run):
+    """A script, since the calls must be refused from vecrt's first use of them."""
     source = """
         from vecrt.system import linux
         def refuse(*args):
@@ -265,6 +271,7 @@ def test_refused_system_calls_are_worked_around(run):
 
 
 def test_a_low_limit_on_open_files_is_named(run):
+    """A script, since a process cannot raise its hard limit again."""
     source = """
         import resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24))
@@ -331,6 +338,7 @@ def test_cgroup_limits(tmp_path, own, files, cores, memory):
 
 
 def test_calming_openmp_changes_no_result_and_ends_with_the_steps(run):
+    """A script, since it counts all the threads of the process."""
     pytest.importorskip("torch")
     source = """
         import torch

@@ -157,6 +157,7 @@ def test_dropping_the_last_reference_ends_the_workers(make_envs, context):
 
 
 def test_closed_vector_envs_hold_nothing(tmp_path, context):
+    """A script, since it counts all the files, mappings and children of the process."""
     source = """
         import os, sys, psutil, vecrt
         from tests.envs import counters

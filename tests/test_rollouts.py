@@ -82,6 +82,7 @@ def test_merged_moments_equal_those_of_all_rows():
 
 
 def test_an_architecture_without_torch_learns(tmp_path):
+    """A script, since torch and Ray must never have been imported."""
     source = """
         import runpy, sys
         sys.modules.update(torch=None, ray=None)

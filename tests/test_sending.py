@@ -107,6 +107,7 @@ def test_a_class_that_comes_back_from_a_worker_changes_nothing_in_the_caller(con
 @needs_fork
 @pytest.mark.parametrize("workers", [0, 1])
 def test_nested_constants_and_a_function_that_assigns_a_global(tmp_path, workers):
+    """A script, since the constants and the global must belong to `__main__`."""
     source = """
         import sys, gymnasium, vecrt
         class Tile:

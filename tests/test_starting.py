@@ -20,6 +20,7 @@ from vecrt.system import native
 
 
 def test_threaded_torch_in_the_caller_and_the_env(tmp_path):
+    """A script, since the workers of later tests would be forked from a caller with torch's threads."""
     pytest.importorskip("torch")
     source = """
         import torch, vecrt
@@ -109,6 +110,7 @@ def test_waiting_envs_that_share_a_worker_get_one_warning(workers, pause, expect
 
 
 def test_observations_larger_than_dev_shm():
+    """A script, since it needs a mount namespace with a small /dev/shm."""
     if subprocess.run("unshare --mount true", shell=True, capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
     source = """if True:

@@ -207,6 +207,7 @@ def test_a_device_that_torch_lacks_is_refused():
 
 
 def test_torch_stays_optional(tmp_path):
+    """A script, since torch must never have been imported."""
     source = """
         import sys
         sys.modules["torch"] = None
