@@ -42,7 +42,8 @@ async def test_more_tasks_than_envs_get_what_a_plain_env_gives(way):
             assert_same(info, plain.reset(seed=seed, options={"level": seed})[1])
             is_over = False
             while not is_over:
-                result, expected = await env.step(seed % 3), plain.step(seed % 3)
+                result = await env.step(seed % 3)
+                expected = plain.step(seed % 3)
                 assert_same(result[1:], expected[1:])
                 assert_same(result[0]["text"], expected[0]["text"])
                 assert_same(result[0]["nested"]["image"], expected[0]["nested"]["image"])

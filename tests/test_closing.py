@@ -143,7 +143,8 @@ class Daemonized(Simulated):
     """Native code starts it, with no environment, and its parent ends at once."""
 
     def launch(self):
-        libc, line = ctypes.CDLL(None), ctypes.create_string_buffer(32)
+        libc = ctypes.CDLL(None)
+        line = ctypes.create_string_buffer(32)
         libc.popen.restype = ctypes.c_void_p
         shell = ctypes.c_void_p(libc.popen(b"env -i setsid sleep 100 >/dev/null & echo $!", b"r"))
         libc.fgets(line, 32, shell)

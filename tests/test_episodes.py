@@ -27,7 +27,8 @@ classes = pytest.mark.parametrize("make_envs", [vecrt.AsyncVectorEnv, on_pool], 
 def test_a_stateful_policy_plays_as_in_a_plain_loop_also_across_a_kill(
     make_envs, mode, count, workers, tmp_path
 ):
-    scenarios, announced = [(key, {"key": 10 + key}) for key in range(9)], []
+    scenarios = [(key, {"key": 10 + key}) for key in range(9)]
+    announced = []
     fns = [lambda: Mortal(Walk(), tmp_path / "died", 2)] + [Walk] * (count - 1)
     with make_envs(fns, autoreset_mode=mode, num_workers=workers, max_restarts=1) as envs:
         episodes = vecrt.run_episodes(
@@ -62,7 +63,8 @@ def test_agents_have_an_entry_each(make_envs, mode):
 
 
 def test_what_an_absent_agent_was_given_does_not_depend_on_earlier_episodes():
-    scenarios, found = [(0, {"key": key}) for key in range(3)], []
+    scenarios = [(0, {"key": key}) for key in range(3)]
+    found = []
     for count in (1, 3):
         with vecrt.AsyncVectorEnv([Party] * count) as envs:
             episodes = vecrt.run_episodes(envs, Remembers(), scenarios, mask_key="legal", record=True)

@@ -125,7 +125,8 @@ CALLER = """
 def test_the_caller_ends_without_closing(tmp_path, context, end):
     (temporary := tmp_path / "temporary").mkdir()
     folder = temporary if IS_WINDOWS else "/dev/shm"
-    shared, environment = set(os.listdir(folder)), {"TMPDIR": str(temporary)}
+    shared = set(os.listdir(folder))
+    environment = {"TMPDIR": str(temporary)}
     caller = start_script(
         tmp_path, CALLER, context, end, start_new_session=True, env=environment, stdin=subprocess.PIPE
     )

@@ -66,7 +66,8 @@ def test_a_large_batch_is_lent_and_keeping_all_costs_what_copies_would():
     process = psutil.Process()
     with vecrt.AsyncVectorEnv([Clock] * 4) as envs:
         assert not envs.reset()[0].flags.owndata
-        before, descriptors = process.memory_info().rss, process.num_fds()
+        before = process.memory_info().rss
+        descriptors = process.num_fds()
         kept = [envs.step([0] * 4)[0] for _ in range(60)]
         assert all(holds(batch, [step + 2] * 4) for step, batch in enumerate(kept))
         assert process.memory_info().rss - before < 1.1 * sum(batch.nbytes for batch in kept)
@@ -85,7 +86,8 @@ def test_a_forked_child_keeps_a_batch_that_its_parent_drops():
             envs.step([0] * 4)
         os.write(go, b"!")
         assert os.waitpid(child, 0)[1] == 0
-    os.close(wait), os.close(go)
+    os.close(wait)
+    os.close(go)
 
 
 def test_views_last_until_the_next_step():
@@ -97,7 +99,8 @@ def test_views_last_until_the_next_step():
 
 def test_closing_frees_the_batches_while_a_later_fork_holds_the_file():
     envs = vecrt.AsyncVectorEnv([Clock] * 4)
-    envs.reset(), envs.step([0] * 4)
+    envs.reset()
+    envs.step([0] * 4)
     with open(os.dup(envs._supervisor.backend.file.fd)) as file:
         assert os.fstat(file.fileno()).st_blocks * 512 > 4 << 20
         envs.close()

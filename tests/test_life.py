@@ -43,7 +43,8 @@ def test_a_restart_decodes_the_last_ragged_values_once(monkeypatch):
 
 def test_a_wrapper_that_is_put_in_during_a_reset_takes_effect():
     def make():
-        env, resets = gymnasium.make("CartPole-v1"), itertools.count(1)
+        env = gymnasium.make("CartPole-v1")
+        resets = itertools.count(1)
         reset = env.unwrapped.reset
 
         def swapping(**arguments):

@@ -230,7 +230,8 @@ class Difference:
     last = 0
 
     def __call__(self, observations):
-        actions, self.last = observations - self.last, observations
+        actions = observations - self.last
+        self.last = observations
         return actions
 
 

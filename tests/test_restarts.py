@@ -207,7 +207,10 @@ def test_a_restarts_warning_names_the_calls_that_are_not_repeated(make_envs, set
 
     with make_envs(counters(1), **settings) as envs:
         envs.reset()
-        envs.call("add", 1), envs.apply(harden), envs.render(), envs.get_attr("gain")
+        envs.call("add", 1)
+        envs.apply(harden)
+        envs.render()
+        envs.get_attr("gain")
         envs.step([0])
         envs.step(fault(1, 0, "raise"))
     assert caplog.messages[0].endswith("these are not repeated: apply(harden), call('add').")

@@ -167,7 +167,8 @@ def test_memory_is_cleared_by_episode_ends_and_restarts_and_lasts_across_rollout
     with vecrt.AsyncVectorEnv(
         counters(2, length=5, truncates=True), autoreset_mode=mode, max_restarts=1
     ) as envs:
-        agent, collector = remembering(envs, 7), Collector(envs)
+        agent = remembering(envs, 7)
+        collector = Collector(envs)
         for number in range(4):
             if number == 2:
                 envs.processes[0].kill()
@@ -181,7 +182,8 @@ def test_memory_is_cleared_by_episode_ends_and_restarts_and_lasts_across_rollout
 
 def test_each_collector_has_its_own_memory():
     first, second = (SyncVectorEnv(counters(1)) for _ in range(2))
-    agent, collectors = remembering(first, 2), [Collector(first), Collector(second)]
+    agent = remembering(first, 2)
+    collectors = [Collector(first), Collector(second)]
     assert [agent.collect(collectors[which]).samples.states[0, 0] for which in (0, 0, 1, 0)] == [0, 2, 0, 4]
 
 

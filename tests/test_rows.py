@@ -34,10 +34,12 @@ ZOO = {
 def by_agent(envs, result):
     """A vector env's results in the form of `ByHand`, for each env."""
     observations, rewards, terminated, truncated, infos = result
-    seen, count = list(iterate(envs.observation_space, observations)), len(envs.agents)
+    seen = list(iterate(envs.observation_space, observations))
+    count = len(envs.agents)
     finals = infos.get("final_obs", [None] * len(seen))
     if rewards.ndim == 2:
-        terminated, truncated = infos["terminated"], infos["truncated"]
+        terminated = infos["terminated"]
+        truncated = infos["truncated"]
         seen, finals = (
             [own and own[agent] for own in each for agent in envs.agents] for each in (seen, finals)
         )
@@ -57,7 +59,8 @@ def assert_like_hand(envs, result, expected):
 @pytest.mark.parametrize("name", ZOO)
 def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
     make, agents = ZOO[name]
-    hands, rng = [ByHand(make(), mode) for _ in range(3)], np.random.default_rng(0)
+    hands = [ByHand(make(), mode) for _ in range(3)]
+    rng = np.random.default_rng(0)
     workers = list(AutoresetMode).index(mode) + 1
     with vecrt.AsyncVectorEnv(
         [make] * 3, agents=agents, autoreset_mode=mode, num_workers=workers, max_restarts=1
@@ -121,7 +124,8 @@ def test_a_pool_hands_out_an_envs_rows_together():
             result = pool.recv()
             env = (ids := result[4]["env_id"])[0] // 3
             assert ids.tolist() == [3 * env, 3 * env + 1, 3 * env + 2]
-            is_new, hand = env not in hands, hands.setdefault(env, ByHand(Visitors(), pool.autoreset_mode))
+            is_new = env not in hands
+            hand = hands.setdefault(env, ByHand(Visitors(), pool.autoreset_mode))
             assert_like_hand(pool, result, [hand.reset(int(env)) if is_new else hand.step([0, 1, 2])])
             with pytest.raises(ValueError, match="all the rows of an env"):
                 pool.send([0], ids[:1])
@@ -247,7 +251,8 @@ def test_a_reward_for_an_agent_that_has_left_arrives(agents):
 
 
 class TwoRewards(Counter):
-    reward_space, gain = gymnasium.spaces.Box(0, 9, (2,)), np.array([1.0, 2.0])
+    reward_space = gymnasium.spaces.Box(0, 9, (2,))
+    gain = np.array([1.0, 2.0])
 
 
 class Summed(gymnasium.Wrapper):

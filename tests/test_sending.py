@@ -87,7 +87,8 @@ def test_old_reset_options_do_not_undo_a_newer_value(context):
         envs.set_reset_options({"scorer": Scorer()})
         weights[:] = 5
         envs.set_attr("scorer", Scorer())
-        envs.step([0]), envs.step([0])
+        envs.step([0])
+        envs.step([0])
         assert envs.apply(lambda env: env.scorer.score()) == (10,)
 
 

@@ -65,7 +65,8 @@ class Painter(Counter):
 
     def __init__(self):
         super().__init__()
-        self.canvas, self.clock = pygame.Surface((3, 2), pygame.SRCALPHA), pygame.time.Clock()
+        self.canvas = pygame.Surface((3, 2), pygame.SRCALPHA)
+        self.clock = pygame.time.Clock()
         self.corner = self.canvas.subsurface((1, 1, 1, 1))
 
     def step(self, action):
@@ -79,8 +80,10 @@ class Height(gymnasium.RewardWrapper):
     def __init__(self):
         super().__init__(gymnasium.make("Hopper-v5"))
         self.physics = self.unwrapped.data
-        self.torso, self.foot = self.physics.body("torso").xpos, self.physics.body("foot")
-        self.speeds, self.options = self.physics.qvel[::2], self.unwrapped.model.opt
+        self.torso = self.physics.body("torso").xpos
+        self.foot = self.physics.body("foot")
+        self.speeds = self.physics.qvel[::2]
+        self.options = self.unwrapped.model.opt
         self.gravity = self.options.gravity
 
     def reward(self, reward):
@@ -177,7 +180,8 @@ def test_the_steps_after_a_restore_are_equal_bit_for_bit(name):
 def test_a_randomized_model_and_pygames_values_are_part_of_the_state():
     class Randomized(gymnasium.Wrapper):
         def reset(self, **arguments):
-            result, model = super().reset(**arguments), self.unwrapped.model
+            result = super().reset(**arguments)
+            model = self.unwrapped.model
             model.body_mass[1:], model.opt.timestep = self.np_random.uniform([1, 0.001], [8, 0.003])
             self.box = pygame.Rect(self.np_random.integers(1000), 0, 1, 1)
             return result
@@ -199,9 +203,11 @@ def test_a_state_does_not_fit_an_env_with_other_spaces():
 @pytest.mark.parametrize("taken", [2, 4])
 def test_a_pools_statistics_leave_out_a_restored_episode(taken):
     with vecrt.Pool(counters(1, length=4), episode_statistics=True) as pool:
-        pool.async_reset(), pool.recv()
+        pool.async_reset()
+        pool.recv()
         [pool.step([0], [0]) for _ in range(taken)]
-        pool.restore(pool.snapshot()), pool.recv()
+        pool.restore(pool.snapshot())
+        pool.recv()
         found = [infos["episode"] for _ in range(9) if "episode" in (infos := pool.step([0], [0])[4])]
     assert [(each["r"][0], each["l"][0]) for each in found] == [(4, 4)]
 
@@ -303,12 +309,15 @@ def test_what_belongs_to_one_env_is_not_shared_after_a_restore():
 
 def test_shared_memory_stays_shared(context):
     library = multiprocessing.get_context("spawn")
-    level, table = library.Value("d", 0.0), library.RawArray("d", 4)
+    level = library.Value("d", 0.0)
+    table = library.RawArray("d", 4)
     block = shared_memory.SharedMemory(create=True, size=32)
 
     def make(name=block.name):
         env = Counter()
-        env.level, env.row, env.block = level, np.frombuffer(table)[2:], shared_memory.SharedMemory(name)
+        env.level = level
+        env.row = np.frombuffer(table)[2:]
+        env.block = shared_memory.SharedMemory(name)
         env.cells = np.ndarray(4, buffer=env.block.buf)
         return env
 
@@ -330,7 +339,9 @@ def test_tensors_keep_their_shared_storage_and_their_gradients():
     def make():
         env = Counter()
         env.state = torch.zeros(2, 3)
-        env.column, env.array, env.layer = env.state[:, 1], env.state.numpy()[1], torch.nn.Linear(2, 2)
+        env.column = env.state[:, 1]
+        env.array = env.state.numpy()[1]
+        env.layer = torch.nn.Linear(2, 2)
         return env
 
     def move(env):
@@ -352,7 +363,8 @@ def test_tensors_keep_their_shared_storage_and_their_gradients():
 def test_a_view_that_cannot_be_carried_is_refused_by_its_path(tmp_path, name):
     def make():
         env = Counter()
-        env.state, env.canvas = np.zeros(4), pygame.Surface((2, 2))
+        env.state = np.zeros(4)
+        env.canvas = pygame.Surface((2, 2))
         env.views = {
             "masked": lambda: np.ma.masked_array(env.state[1:]),
             "mapped": lambda: np.memmap(tmp_path / "file", mode="w+", shape=4),
@@ -385,7 +397,8 @@ def test_a_wrapper_keeps_its_view_of_an_env_with_hooks():
     class Watching(gymnasium.RewardWrapper):
         def __init__(self):
             super().__init__(Point())
-            self.first, self.lock = self.env.state[:1], self.env.lock
+            self.first = self.env.state[:1]
+            self.lock = self.env.lock
 
         def reward(self, reward):
             return float(self.first[0])

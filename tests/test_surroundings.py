@@ -94,7 +94,9 @@ def test_two_vector_envs_differ_and_a_seeded_script_repeats(workers):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_callers_generators_stay_as_they_are(workers):
     seed_caller(1)
-    random.gauss(0, 1), np.random.normal()  # Each now holds a spare number.
+    # After one draw, each generator holds a spare number.
+    random.gauss(0, 1)
+    np.random.normal()
     before = [generator.get_state() for generator in randomness.loaded_generators()]
     draws(vecrt.AsyncVectorEnv([Legacy] * 2, num_workers=workers))
     assert_same([generator.get_state() for generator in randomness.loaded_generators()], before)

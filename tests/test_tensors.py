@@ -40,7 +40,8 @@ def on_host(tree, device):
 
 @modes
 def test_steps_equal_syncs_and_stay_valid(device, mode):
-    sync, pairs = SyncVectorEnv(FACTORIES, autoreset_mode=mode), []
+    sync = SyncVectorEnv(FACTORIES, autoreset_mode=mode)
+    pairs = []
     with vecrt.AsyncVectorEnv(FACTORIES, autoreset_mode=mode, device=torch.device(device)) as envs:
         assert_same(on_host(envs.reset(seed=0)[0], device), sync.reset(seed=0)[0])
         for step in range(20):
@@ -145,7 +146,8 @@ def test_a_rollout_has_graphs_as_a_pyg_batch(device):
 
 
 def test_episodes_are_played_on_tensors_and_recorded_for_numpy(device):
-    scenarios, found = [(seed, None) for seed in range(7)], []
+    scenarios = [(seed, None) for seed in range(7)]
+    found = []
     for name in (device, None):
         with vecrt.AsyncVectorEnv(FACTORIES, device=name) as envs:
             episodes = vecrt.run_episodes(envs, Recurrent(name or "cpu"), scenarios, record=True)

@@ -40,7 +40,8 @@ def test_min_rows_returns_all_that_is_ready(make_pool):
 def test_one_thread_sends_while_another_receives(tmp_path):
     with vecrt.Pool([Shell] * 2, batch_size=1, num_workers=2) as pool, ThreadPoolExecutor() as threads:
         pool.async_reset()
-        pool.recv(), pool.recv()
+        pool.recv()
+        pool.recv()
         received = threads.submit(pool.recv)  # Nothing has been sent yet.
         time.sleep(0.1)
         pool.send([f"await {tmp_path}/a"], [0])

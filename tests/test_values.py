@@ -73,10 +73,12 @@ def test_dict_node_features(graphs):
 
 
 class Refilling(gymnasium.Env):
-    observation_space, action_space = box(1), spaces.Discrete(2)
+    observation_space = box(1)
+    action_space = spaces.Discrete(2)
 
     def __init__(self):
-        self.array, self.info = np.zeros(1, np.float32), {}
+        self.array = np.zeros(1, np.float32)
+        self.info = {}
 
     def reset(self, *, seed=None, options=None):
         self.array[:] = 0

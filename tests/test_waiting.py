@@ -34,7 +34,8 @@ class Database(Counter):
 
     def __init__(self, folder):
         super().__init__()
-        self.connection, self.folder = sqlite3.connect(":memory:"), folder
+        self.connection = sqlite3.connect(":memory:")
+        self.folder = folder
 
     def observe(self):
         return np.array(self.connection.execute("select 1, 2, ?", [self.t]).fetchone())
@@ -126,7 +127,8 @@ def test_an_async_env_has_its_own_folder(tmp_path):
 class Session(gymnasium.Env):
     """Its constructor uses asyncio, it keeps a task going, and its `step` awaits its own `reset`."""
 
-    observation_space, action_space = spaces.Discrete(100), spaces.Discrete(3)
+    observation_space = spaces.Discrete(100)
+    action_space = spaces.Discrete(3)
 
     def __init__(self):
         asyncio.run(asyncio.sleep(0))
@@ -140,7 +142,8 @@ class Session(gymnasium.Env):
     async def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.tasks.add(asyncio.current_task())
-        self.heart, self.t = asyncio.create_task(self.beat()), 0
+        self.heart = asyncio.create_task(self.beat())
+        self.t = 0
         return 0, {}
 
     async def step(self, action):
@@ -191,7 +194,8 @@ def test_an_env_runs_its_own_loop_if_the_caller_is_inside_one():
 
     async def notebook():
         with vecrt.AsyncVectorEnv([Client]) as envs, vecrt.AsyncVectorEnv([AsyncShell]) as others:
-            envs.reset(), others.reset()
+            envs.reset()
+            others.reset()
             return envs.step([0])[1].tolist(), others.step(["ls"])[0]
 
     assert asyncio.run(notebook()) == ([1.0], (["ls"],))
@@ -227,7 +231,8 @@ def test_a_coroutine_that_ignores_its_cancellation_costs_its_worker():
 def test_step_timeout_counts_for_each_env_while_its_neighbours_keep_going(way):
     with vecrt.Pool(**shells(way, 2), batch_size=1, num_workers=1, step_timeout=0.5) as pool:
         pool.async_reset()
-        pool.recv(), pool.recv()
+        pool.recv()
+        pool.recv()
         pool.send(["sleep 100", "ls"], [0, 1])
         with pytest.raises(TimeoutError, match="env 0(, | was )in step"):
             for _ in range(1000):
@@ -443,7 +448,8 @@ def test_the_child_of_a_rebuilt_async_env_holds_up_no_neighbour():
 
     with vecrt.Pool([Parent] * 2, num_workers=1, batch_size=1, max_restarts=1) as pool:
         pool.async_reset()
-        pool.recv(), pool.recv()
+        pool.recv()
+        pool.recv()
         pool.send(["fail", "wait"], [0, 1])
         assert pool.recv()[0] == ("wait",)
         pool.send(["again"], [1])
@@ -489,7 +495,8 @@ def test_async_envs_in_folders_of_their_own_may_not_hand_calls_to_threads(tmp_pa
 def test_an_exception_keeps_its_type_and_what_can_be_pickled_of_it():
     class Refused(Exception):
         def __init__(self, status):
-            self.status, self.connection = status, threading.Lock()
+            self.status = status
+            self.connection = threading.Lock()
 
     class Failing(AsyncShell):
         async def step(self, command):
