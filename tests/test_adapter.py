@@ -63,7 +63,8 @@ def test_leaves_lie_one_after_another_on_cache_lines():
     with vecrt.AsyncVectorEnv([lambda: Sampler(space)] * 4, num_workers=0, copy=False) as envs:
         batch = envs.reset()[0]
     starts = [leaf.ctypes.data for leaf in (batch["a"], *batch["c"])]
-    assert starts[0] % 64 == 0 and np.diff(starts).tolist() == [128, 64]
+    assert starts[0] % 64 == 0
+    assert np.diff(starts).tolist() == [128, 64]
 
 
 @pytest.mark.parametrize("name", SPACES)

@@ -84,7 +84,8 @@ async def test_a_timeout_costs_no_other_episode(tmp_path):
         results = await asyncio.gather(
             play(pool, "sleep 100"), play(pool, *["sleep 0.1"] * 8), return_exceptions=True
         )
-    assert isinstance(results[0], TimeoutError) and results[1] == ["sleep 0.1"] * 8
+    assert isinstance(results[0], TimeoutError)
+    assert results[1] == ["sleep 0.1"] * 8
 
 
 @concurrently
@@ -120,7 +121,8 @@ async def test_mistakes_are_errors():
             with pytest.raises(ResetNeeded, match="just been taken"):
                 await env.step("ls")
             await env.reset(seed=3)
-            assert await env.call("seed") == 3 and await env.call("hold", "ls") == "ls"
+            assert await env.call("seed") == 3
+            assert await env.call("hold", "ls") == "ls"
             with pytest.raises(AttributeError, match="nothing"):
                 await env.call("nothing")
             with pytest.raises(TimeoutError):

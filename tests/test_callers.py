@@ -367,10 +367,12 @@ def test_a_spec_from_either_library_builds_the_same_envs(library):
         "CartPole", 3, "sync", {}, [gymnasium.wrappers.RecordEpisodeStatistics], max_episode_steps=5
     )
     with vecrt.make_vec(first.spec) as again:
-        assert again.get_attr("_max_episode_steps") == (5, 5, 5) and again.get_attr("episode_count") == (
+        assert again.get_attr("_max_episode_steps") == (5, 5, 5)
+        assert again.get_attr("episode_count") == (
             0,
             0,
             0,
         )
-        assert again.spec.id == "CartPole-v1" and again.processes == []
+        assert again.spec.id == "CartPole-v1"
+        assert again.processes == []
     first.close()

@@ -27,7 +27,8 @@ def test_each_env_has_the_whole_time_to_close(context, tmp_path, caplog):
 
     fns = [lambda name=name: Saves(name) for name in range(10)]
     vecrt.AsyncVectorEnv(fns, num_workers=1, context=context).close(timeout=1.5)
-    assert len(list(tmp_path.iterdir())) == 10 and not caplog.text
+    assert len(list(tmp_path.iterdir())) == 10
+    assert not caplog.text
 
 
 def test_what_an_envs_threads_still_have_to_write_survives_close(context, tmp_path):
@@ -170,7 +171,8 @@ def test_a_restart_ends_the_envs_processes_and_spares_its_neighbours(make, caplo
     last = envs.get_attr("simulator")
     envs.close(timeout=0.5)
     assert_all_end(last)
-    assert f"(pid {last[2]}) of env 2" in caplog.messages[-1] and "so they were ended" in caplog.messages[-1]
+    assert f"(pid {last[2]}) of env 2" in caplog.messages[-1]
+    assert "so they were ended" in caplog.messages[-1]
 
 
 @needs_signals

@@ -127,7 +127,9 @@ def test_make_vec_passes_everything_on():
     options = {"wrappers": [lambda env: limit(env, 1)], "vector_kwargs": {"num_workers": 1}}
     with vecrt.make_vec("Pendulum-v1", 2, **options, g=1.5) as envs:
         envs.reset()
-        assert (envs.num_workers, envs.get_attr("g"), envs.spec.id) == (1, (1.5, 1.5), "Pendulum-v1")
+        assert envs.num_workers == 1
+        assert envs.get_attr("g") == (1.5, 1.5)
+        assert envs.spec.id == "Pendulum-v1"
         assert envs.step(np.zeros((2, 1)))[3].all()
     with pytest.raises(gymnasium.error.NameNotFound, match="CartPole"):
         vecrt.make_vec("CartPol-v1")

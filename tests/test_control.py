@@ -42,7 +42,9 @@ def test_an_env_outside_the_mask_waits_with_its_autoreset():
         envs.reset()
         envs.step([0, 0])
         observations, rewards, terminated, *_ = envs.step([0, 0], mask=np.array([True, False]))
-        assert observations.tolist() == [[0, 1, 0], [1, 0, 1]] and not rewards.any() and not terminated.any()
+        assert observations.tolist() == [[0, 1, 0], [1, 0, 1]]
+        assert not rewards.any()
+        assert not terminated.any()
         assert envs.step([0, 0])[0].tolist() == [[0, 1, 1], [1, 1, 0]]
         assert envs.apply(lambda env: env.name + 10, [1]) == (11,)
 
@@ -53,13 +55,15 @@ def test_a_pool_resets_chosen_envs_and_keeps_statistics():
         pool.async_reset()
         ids = pool.recv()[4]["env_id"]
         infos = [pool.step([0, 0], ids) for _ in range(2)][-1][4]
-        assert (infos["episode"]["r"].tolist(), infos["_episode"].tolist()) == ([2, 0], [True, False])
+        assert infos["episode"]["r"].tolist() == [2, 0]
+        assert infos["_episode"].tolist() == [True, False]
         with pytest.raises(AssertionError, match="async_reset"):
             pool.send([0, 0], ids)
         states = pool.snapshot()
         pool.async_reset(options={"level": 9}, env_id=[0])
         infos = pool.step([0], [1])[4]
-        assert infos["level"].tolist() == [9, 0] and infos["episode"]["l"].tolist() == [0, 3]
+        assert infos["level"].tolist() == [9, 0]
+        assert infos["episode"]["l"].tolist() == [0, 3]
         pool.restore(states[::-1])
         assert pool.recv()[0].tolist() == [[1, 0, 2], [0, 0, 2]]
 
@@ -76,7 +80,8 @@ def test_each_worker_and_its_replacement_get_their_variables_and_init(context):
     }
     with vecrt.AsyncVectorEnv([make] * 2, context=context, num_workers=2, max_restarts=1, **options) as envs:
         envs.processes[1].kill()
-        assert envs.get_attr("seen") == (("0", "as 0"), ("1", "as 1")) and "INITIALIZED" not in os.environ
+        assert envs.get_attr("seen") == (("0", "as 0"), ("1", "as 1"))
+        assert "INITIALIZED" not in os.environ
     with pytest.raises(TypeError, match="strings"):
         vecrt.AsyncVectorEnv([make], worker_env={"GPU": 0})
 

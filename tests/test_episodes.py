@@ -34,12 +34,16 @@ def test_a_stateful_policy_plays_as_in_a_plain_loop_also_across_a_kill(
         episodes = vecrt.run_episodes(
             envs, Remembers(), scenarios, mask_key="legal", record=True, on_episode=announced.append
         )
-    assert (tmp_path / "died").exists() and sorted(each.seed for each in announced) == list(range(9))
+    assert (tmp_path / "died").exists()
+    assert sorted(each.seed for each in announced) == list(range(9))
     for (seed, options), episode in zip(scenarios, episodes):
         ((steps, total),) = play_walk(options["key"]).values()
-        assert (episode.seed, episode.options, episode.error) == (seed, options, None)
+        assert episode.seed == seed
+        assert episode.options == options
+        assert episode.error is None
         assert (episode.total_reward, episode.length) == (total, len(steps))
-        assert (episode.terminated, episode.info["t"]) == (steps[-1].terminated, len(steps))
+        assert episode.terminated == steps[-1].terminated
+        assert episode.info["t"] == len(steps)
         assert episode.observations.tolist() == [x.observation for x in steps] + [steps[-1].next_observation]
         assert episode.actions.tolist() == [step.action for step in steps]
         assert episode.rewards.tolist() == [step.reward for step in steps]
@@ -80,7 +84,8 @@ def test_last_has_what_only_an_earlier_info_had_and_max_steps_cuts():
     with vecrt.AsyncVectorEnv([Early]) as envs:
         (episode,) = vecrt.run_episodes(envs, idle, [(0, None)], max_steps=4)
     assert (episode.length, episode.terminated, episode.observations) == (4, False, None)
-    assert (episode.info, episode.last) == ({"t": 4}, {"t": 4, "success": True})
+    assert episode.info == {"t": 4}
+    assert episode.last == {"t": 4, "success": True}
 
 
 class Cursed(gymnasium.Wrapper):

@@ -36,19 +36,22 @@ def test_a_constructor_raises(make_envs, envs, context):
     before = set(psutil.Process().children(recursive=True))
     fns = [Counter, Counter, lambda: fail("raise")]
     text = error_of(ZeroDivisionError, make_envs, fns, context=context, _seconds=2 + 8 * IS_WINDOWS)
-    assert "env 2" in text and "in fail" in text
+    assert "env 2" in text
+    assert "in fail" in text
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_reset_raises(envs):
     text = error_of(ZeroDivisionError, envs.reset, options={"fault": "raise", "env": 2})
-    assert "env 2, in reset" in text and "in fail" in text
+    assert "env 2, in reset" in text
+    assert "in fail" in text
 
 
 def test_step_raises_and_no_old_results_follow(envs):
     actions = fault(4, 2, "raise") + fault(4, 0, "sleep")
     text = error_of(ZeroDivisionError, envs.step, actions)
-    assert "env 2, in step" in text and "in fail" in text
+    assert "env 2, in step" in text
+    assert "in fail" in text
     with pytest.raises(ResetNeeded, match="the simulator broke"):
         envs.step([0] * 4)
     assert envs.reset()[0].tolist() == [[env, 1, 0] for env in range(4)]
@@ -64,7 +67,8 @@ def test_an_info_that_cannot_be_pickled(make_envs, context):
     with make_envs(fns, context=context) as envs:
         envs.reset()
         text = error_of(TypeError, envs.step, [0, 0])
-    assert "info['outer']['lock'] cannot be pickled" in text and "env 1" in text
+    assert "info['outer']['lock'] cannot be pickled" in text
+    assert "env 1" in text
 
 
 @pytest.mark.parametrize(
@@ -86,14 +90,16 @@ def test_a_worker_is_killed_between_steps(envs):
     os.kill(envs.processes[0].pid, signal.SIGTERM)
     assert_all_end([envs.processes[0].pid])
     text = error_of(vecrt.WorkerError, envs.step, [0] * 4)
-    assert "env 0 to env 1" in text and ("code 15" if IS_WINDOWS else "SIGTERM") in text
+    assert "env 0 to env 1" in text
+    assert ("code 15" if IS_WINDOWS else "SIGTERM") in text
 
 
 def test_a_hang_in_native_code_says_where(make_envs, context):
     with make_envs(counters(2), context=context, step_timeout=0.3) as envs:
         envs.reset()
         text = error_of(TimeoutError, envs.step, fault(2, 1, "hang"))
-    assert "env 1 was in step" in text and "hang_holding_the_gil" in text
+    assert "env 1 was in step" in text
+    assert "hang_holding_the_gil" in text
 
 
 def test_close_is_bounded_while_an_env_hangs(envs):
@@ -145,10 +151,12 @@ def test_the_caller_ends_without_closing(tmp_path, context, end):
         errors, _, ended = errors.partition("these processes ran for more than 4 s after `close`")
         assert ended.count("pid") == 4 or IS_WINDOWS
     if end == "interrupt":
-        assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n"), errors
+        assert errors.count("Traceback") == 1, errors
+        assert errors.endswith("KeyboardInterrupt\n"), errors
     else:
         assert errors == ""
-    assert set(os.listdir(folder)) <= shared and not os.listdir(temporary)
+    assert set(os.listdir(folder)) <= shared
+    assert not os.listdir(temporary)
 
 
 def test_dropping_the_last_reference_ends_the_workers(make_envs, context):

@@ -22,15 +22,15 @@ def test_an_envs_own_infos_are_neither_lost_nor_taken_for_vecrts():
         assert envs.rollout(idle, 2).episode_lengths.tolist() == [2, 2]
         envs.reset()
         infos = envs.step(fault(2, 0, "raise"))[4]
-        assert (infos["restarted"].tolist(), infos["vecrt_restarted"].tolist()) == (
-            [False, True],
-            [True, False],
-        )
+        assert infos["restarted"].tolist() == [False, True]
+        assert infos["vecrt_restarted"].tolist() == [True, False]
     with vecrt.Pool([make], episode_statistics=True) as pool:
         pool.async_reset()
         pool.recv()
         infos = [pool.step([0], [0])[4] for _ in range(2)][1]
-    assert (infos["episode"][0], infos["vecrt_episode"]["l"][0], infos["own_env_id"][0]) == (7, 2, "mine")
+    assert infos["episode"][0] == 7
+    assert infos["vecrt_episode"]["l"][0] == 2
+    assert infos["own_env_id"][0] == "mine"
 
 
 def test_an_agents_own_info_named_alive_does_not_make_it_absent():
@@ -44,7 +44,8 @@ def test_an_agents_own_info_named_alive_does_not_make_it_absent():
         assert envs.rollout(lambda batch: [0] * 3, 6).valid.sum() == 13
         envs.reset()
         infos = envs.step([0] * 3)[4]
-    assert not infos["alive"].any() and infos["vecrt_alive"].tolist() == [True, False, False]
+    assert not infos["alive"].any()
+    assert infos["vecrt_alive"].tolist() == [True, False, False]
 
 
 @ways

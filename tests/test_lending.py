@@ -94,7 +94,8 @@ def test_views_last_until_the_next_step():
     with vecrt.AsyncVectorEnv([Clock] * 2, copy=False) as envs:
         envs.reset()
         view = envs.step([0, 0])[0]
-        assert holds(view, [2, 2]) and not view.flags.owndata
+        assert holds(view, [2, 2])
+        assert not view.flags.owndata
 
 
 def test_closing_frees_the_batches_while_a_later_fork_holds_the_file():
@@ -114,7 +115,8 @@ def test_a_forked_child_that_closes_ends_nothing():
             envs.close()
             os._exit(0)
         os.waitpid(child, 0)
-        assert holds(batch, [1] * 4) and holds(envs.step([0] * 4)[0], [2] * 4)
+        assert holds(batch, [1] * 4)
+        assert holds(envs.step([0] * 4)[0], [2] * 4)
 
 
 def test_edits_survive_forks_in_another_thread():
@@ -136,4 +138,5 @@ def test_kept_batches_hold_no_descriptor(copy):
         with vecrt.AsyncVectorEnv([Clock] * 4, copy=copy) as envs:
             kept.append(envs.reset()[0])
         counts.append(psutil.Process().num_fds())
-    assert counts[-1] <= counts[0] and all(holds(batch, [1] * 4) for batch in kept)
+    assert counts[-1] <= counts[0]
+    assert all(holds(batch, [1] * 4) for batch in kept)

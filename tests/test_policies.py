@@ -123,7 +123,8 @@ def test_it_reads_what_an_imported_module_has_now(agent, context):
         for value in (1, 2):
             agent.weights[0] = agent.config.gain = agent.Base.gain = value
             found = {name: actions_of(envs, getattr(agent, name)) for name in names}
-            assert found == dict.fromkeys(names, {value}) and len(names) == 10
+            assert found == dict.fromkeys(names, {value})
+            assert len(names) == 10
 
 
 def test_what_the_caller_has_deleted_is_gone(agent):
@@ -185,7 +186,8 @@ def test_the_envs_keep_their_own_view_of_a_class_that_the_policy_reads(monkeypat
         envs.reset()
         monkeypatch.setattr(Counter, "gain", 5.0)
         rollout = envs.rollout(policy, 2)
-    assert rollout.extras["gain"].tolist() == [[5], [5]] and rollout.rewards.tolist() == [[1], [1]]
+    assert rollout.extras["gain"].tolist() == [[5], [5]]
+    assert rollout.rewards.tolist() == [[1], [1]]
     assert rollout.extras["is_same"].all()
 
 
@@ -206,7 +208,8 @@ def test_noise_differs_between_workers_calls_and_restarts(name, tmp_path):
     with vecrt.AsyncVectorEnv(fns, num_workers=2, max_restarts=1) as envs:
         envs.reset(seed=0)
         drawn = np.ravel([envs.rollout(DRAWS[name], 8).actions for _ in range(2)])
-        assert len(set(drawn)) == 32 and envs.stats()[1].restarts == 1
+        assert len(set(drawn)) == 32
+        assert envs.stats()[1].restarts == 1
 
 
 def test_a_seeded_generator_gives_the_same_noise_again(envs):

@@ -21,7 +21,9 @@ def test_an_env_that_is_replaced_after_its_end_does_not_end_again(make_envs):
         assert [envs.step([0])[2].item() for _ in range(2)] == [False, True]
         envs.processes[0].kill()
         observations, _, terminated, truncated, infos = envs.step([0])
-        assert observations.tolist() == [[0, 0, 0]] and infos["restarted"][0] and not terminated | truncated
+        assert observations.tolist() == [[0, 0, 0]]
+        assert infos["restarted"][0]
+        assert not terminated | truncated
         assert envs.step([0])[0].tolist() == [[0, 0, 1]]
 
 
@@ -34,7 +36,8 @@ def test_a_finished_step_arrives_when_its_same_step_autoreset_fails(make_envs, k
     with make_envs([lambda: Once(length=1)], autoreset_mode="SameStep", max_restarts=1) as envs:
         envs.reset()
         observations, rewards, terminated, truncated, infos = envs.step([0])
-    assert (observations.tolist(), infos["final_obs"][0].tolist()) == ([[0, 0, 0]], [0, 0, 1])
+    assert observations.tolist() == [[0, 0, 0]]
+    assert infos["final_obs"][0].tolist() == [0, 0, 1]
     assert (rewards[0], terminated[0], truncated[0], infos["restarted"][0]) == (1, True, False, True)
 
 
@@ -54,7 +57,8 @@ def test_a_failed_env_that_hangs_in_close_costs_one_restart(make_envs):
     with make_envs([Stuck], step_timeout=0.3, max_restarts=1) as envs:
         envs.reset()
         envs.step([0])
-        assert envs.step(fault(1, 0, "raise"))[4]["restarted"][0] and envs.stats()[0].restarts == 1
+        assert envs.step(fault(1, 0, "raise"))[4]["restarted"][0]
+        assert envs.stats()[0].restarts == 1
 
 
 @pytest.mark.parametrize(
@@ -79,7 +83,8 @@ def test_repeated_failures_back_off(make_envs):
         started = time.monotonic()
         with pytest.raises(ZeroDivisionError):
             envs.reset(seed=0)
-        assert time.monotonic() - started >= 0.1 + 0.2 + 0.4 and envs.stats()[0].restarts == 4
+        assert time.monotonic() - started >= 0.1 + 0.2 + 0.4
+        assert envs.stats()[0].restarts == 4
 
 
 def test_recycling_after_every_step_still_makes_progress(make_envs):

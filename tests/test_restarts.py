@@ -19,13 +19,15 @@ def test_a_lost_worker_is_replaced_with_all_its_envs(make_envs, context, kind, c
         envs.step(IDLE)
         observations, rewards, terminated, truncated, infos = envs.step(fault(4, 3, kind))
         assert observations.tolist() == [[0, 0, 2], [1, 0, 2], [2, 0, 1], [3, 0, 1]]
-        assert rewards.tolist() == [1, 2, 0, 0] and not terminated.any()
+        assert rewards.tolist() == [1, 2, 0, 0]
+        assert not terminated.any()
         assert truncated.tolist() == infos["restarted"].tolist() == [False, False, True, True]
         assert envs.step(IDLE)[0][:, 2].tolist() == [3, 3, 0, 0]
         assert envs.step(IDLE)[1].tolist() == [1, 2, 3, 4]
         assert [worker.restarts for worker in envs.stats()] == [0, 1]
     (record,) = caplog.records
-    assert record.levelno == logging.WARNING and "env 3 was in step" in record.message
+    assert record.levelno == logging.WARNING
+    assert "env 3 was in step" in record.message
 
 
 @pytest.mark.parametrize("kind", ["raise", "kill"])
@@ -34,8 +36,10 @@ def test_the_autoreset_mode_applies_after_a_loss(make_envs, kind):
         envs.reset()
         envs.step([0])
         observations, _, _, truncated, infos = envs.step(fault(1, 0, kind))
-        assert (observations.tolist(), infos["final_obs"][0].tolist()) == ([[0, 0, 0]], [0, 0, 1])
-        assert truncated[0] and infos["restarted"][0]
+        assert observations.tolist() == [[0, 0, 0]]
+        assert infos["final_obs"][0].tolist() == [0, 0, 1]
+        assert truncated[0]
+        assert infos["restarted"][0]
     with make_envs(counters(1), autoreset_mode="Disabled", max_restarts=1) as envs:
         envs.reset()
         envs.step([0])
@@ -67,11 +71,9 @@ def test_a_spent_budget_carries_the_history(make_envs):
         with pytest.raises(ZeroDivisionError) as caught:
             envs.step(fault(1, 0, "raise"))
     history = caught.value.__notes__[-1]
-    assert (
-        "max_restarts=2" in history
-        and ("code 15" if IS_WINDOWS else "SIGKILL") in history
-        and "code 7" in history
-    )
+    assert "max_restarts=2" in history
+    assert ("code 15" if IS_WINDOWS else "SIGKILL") in history
+    assert "code 7" in history
 
 
 def test_a_reset_that_fails_once_is_tried_again(make_envs, tmp_path):
@@ -84,7 +86,8 @@ def test_a_reset_that_fails_once_is_tried_again(make_envs, tmp_path):
 
     with make_envs([Flaky], max_restarts=1) as envs:
         observations, infos = envs.reset(seed=4)
-        assert observations.tolist() == [[0, 0, 0]] and infos["restarted"][0]
+        assert observations.tolist() == [[0, 0, 0]]
+        assert infos["restarted"][0]
         assert envs.step([0])[0].tolist() == [[0, 0, 1]]
 
 
@@ -156,7 +159,8 @@ def test_stats_point_at_the_slow_env(make_envs):
         fast, slow = envs.stats()
     assert (slow.envs, slow.slowest_env) == (range(2, 4), 3)
     assert slow.env_seconds >= slow.slowest_env_seconds >= 0.1 > fast.env_seconds
-    assert fast.waiting_seconds >= 0.09 and fast.memory_bytes > 0
+    assert fast.waiting_seconds >= 0.09
+    assert fast.memory_bytes > 0
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -196,7 +200,8 @@ def test_an_env_that_fails_in_the_reset_before_a_call_is_restarted(make_envs, tm
         envs.reset()
         (tmp_path / "fail").touch()
         envs.processes[0].kill()
-        assert envs.call("count") == (1, 1) and not (tmp_path / "fail").exists()
+        assert envs.call("count") == (1, 1)
+        assert not (tmp_path / "fail").exists()
         assert envs.step([0, 0])[4]["restarted"].tolist() == [True, True]
 
 

@@ -124,12 +124,14 @@ def test_sequences_by_hand():
     valid = np.array([[1, 1, 1, 0, 1], [0, 1, 1, 1, 1]], bool).T
     starts = np.array([[0, 0, 0, 1, 1], [1, 1, 0, 1, 0]], bool).T
     rows, lengths = targets.sequences(valid, starts, 2)
-    assert (rows.tolist(), lengths.tolist()) == ([0, 2, 4, 8, 3, 5, 7, 9], [2, 1, 1, 2, 2])
+    assert rows.tolist() == [0, 2, 4, 8, 3, 5, 7, 9]
+    assert lengths.tolist() == [2, 1, 1, 2, 2]
 
 
 def test_discounted_returns_by_hand():
     returns, carried = targets.discounted_returns(np.ones((3, 1)), np.array([[0], [1], [0]], bool), 0.5, 4.0)
-    assert (returns.ravel().tolist(), carried.tolist()) == ([5, 3.5, 1], [0.5])
+    assert returns.ravel().tolist() == [5, 3.5, 1]
+    assert carried.tolist() == [0.5]
 
 
 class Ages(Architecture):

@@ -91,7 +91,8 @@ def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
                     hands[env].step(own)
                     if env in envs.stats()[-1].envs:
                         hands[env] = ByHand(make(), mode)
-                assert lost[4]["restarted"][-1] and not lost[1][-1].any()
+                assert lost[4]["restarted"][-1]
+                assert not lost[1][-1].any()
                 assert_same((lost[3] if agents == "rows" else lost[4]["truncated"])[-1], alive[-1])
 
 
@@ -109,7 +110,9 @@ def test_calls_and_masks_go_by_env():
         assert np.diff(envs.reset()[0]["graph"].node_offsets).tolist() == [1, 1, 0] * 2
         envs.step(np.zeros(6, int), mask=np.repeat([True, False], 3))
         envs.set_attr("note", ["a", "b"])
-        assert (envs.num_envs, envs.get_attr("t"), envs.get_attr("note", 1)) == (6, (1, 0), ("b",))
+        assert envs.num_envs == 6
+        assert envs.get_attr("t") == (1, 0)
+        assert envs.get_attr("note", 1) == ("b",)
         with pytest.raises(ValueError, match="only some of the rows 3 to 5"):
             envs.reset(options={"reset_mask": np.arange(6) == 3})
 

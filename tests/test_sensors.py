@@ -209,7 +209,8 @@ def test_a_misplaced_mark_is_reported():
         assigned: float = vecrt.Observable()
 
     first, second = Misplaced.observable_errors()[:2]
-    assert "maybe has its mark inside" in first and "assigned needs the form Annotated" in second
+    assert "maybe has its mark inside" in first
+    assert "assigned needs the form Annotated" in second
 
 
 def test_an_image_that_is_returned_is_written_or_refused():

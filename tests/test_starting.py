@@ -94,7 +94,8 @@ def test_math_threads_are_capped_in_workers_unless_the_user_set_them(context, mo
     before = threadpoolctl.threadpool_info()
     infos = report()
     assert (infos["pools"][0], infos["variable"][0]) == (1, "1")
-    assert threadpoolctl.threadpool_info() == before and "OMP_NUM_THREADS" not in os.environ
+    assert threadpoolctl.threadpool_info() == before
+    assert "OMP_NUM_THREADS" not in os.environ
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert report()["variable"][0] == "3"
 

@@ -204,7 +204,8 @@ def test_each_env_keeps_the_folder_that_it_moved_to(tmp_path, monkeypatch, worke
         seen = [envs.step([0] * 3)[4]["folder"].tolist() for _ in range(4)]
         assert Path.cwd() == home
     assert seen == [["a", "home", "home"]] * 2 + [["a", "b", "home"]] * 2
-    assert len(list(tmp_path.glob("*/closed"))) == 3 and Path.cwd() == home
+    assert len(list(tmp_path.glob("*/closed"))) == 3
+    assert Path.cwd() == home
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not delete a working folder")

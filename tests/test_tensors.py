@@ -32,7 +32,8 @@ def device(request):
 
 def on_host(tree, device):
     def convert(tensor):
-        assert isinstance(tensor, torch.Tensor) and tensor.device.type == device
+        assert isinstance(tensor, torch.Tensor)
+        assert tensor.device.type == device
         return tensor.cpu().numpy()
 
     return map_tree(convert, tree)
@@ -84,7 +85,8 @@ def test_a_pool_gives_packed_graphs_as_a_pyg_batch(device):
         observations, rewards, *_, infos = pool.recv()
         pool.send(torch.zeros(2, dtype=torch.int64, device=device), torch.as_tensor(infos["env_id"]))
     expected = [Sampler(space).reset(seed=int(env))[0] for env in infos["env_id"]]
-    assert isinstance(observations["graph"], Batch) and on_host(rewards, device).tolist() == [0, 0]
+    assert isinstance(observations["graph"], Batch)
+    assert on_host(rewards, device).tolist() == [0, 0]
     assert_same(
         on_host(observations["graph"].x, device), np.concatenate([x["graph"].nodes for x in expected])
     )

@@ -97,7 +97,8 @@ def test_final_values_are_from_before_the_reset():
     assert (
         [final.tolist() for final in infos["final_obs"]] == infos["final_info"]["array"].tolist() == [[1]] * 3
     )
-    assert (infos["phase"][0], infos["final_info"]["phase"][0]) == ("reset", "step")
+    assert infos["phase"][0] == "reset"
+    assert infos["final_info"]["phase"][0] == "step"
 
 
 def test_values_are_cast_as_sync_casts_them():

@@ -53,7 +53,8 @@ def test_an_env_stays_on_one_thread(tmp_path):
         envs.reset()
         assert envs.step([0] * 4)[0].tolist() == [[1, 2, 1]] * 4
         threads = envs.call("thread")
-    assert threads[:2] == threads[2:] and threads[0] != threads[1]
+    assert threads[:2] == threads[2:]
+    assert threads[0] != threads[1]
     assert len(os.listdir(tmp_path)) == 4
 
 
@@ -206,7 +207,8 @@ def test_step_timeout_cancels_one_coroutine():
         envs.reset()
         pid = envs.processes[0].pid
         observations, _, _, truncated, _ = envs.step(["sleep 100", "ls"])
-        assert observations == ([], ["ls"]) and truncated.tolist() == [True, False]
+        assert observations == ([], ["ls"])
+        assert truncated.tolist() == [True, False]
         assert envs.processes[0].pid == pid
         envs.step(["", "ls"])
         with pytest.raises(TimeoutError, match="step_timeout=0.3 s.*env 0, in step") as caught:
@@ -367,7 +369,8 @@ def test_an_observation_that_cannot_be_pickled_restarts_its_env_alone(make_envs)
         envs.reset()
         envs.step([0] * 3)
         observations, _, _, truncated, _ = envs.step([0] * 3)
-    assert observations == ("2", "1", "2") and truncated.tolist() == [False, True, False]
+    assert observations == ("2", "1", "2")
+    assert truncated.tolist() == [False, True, False]
 
 
 @concurrently
@@ -510,7 +513,8 @@ def test_an_exception_keeps_its_type_and_what_can_be_pickled_of_it():
         with pytest.raises(Exception) as refused:
             envs.step(["request"])
     assert group.value.exceptions[0].args == ("search",)
-    assert (type(refused.value).__name__, refused.value.status) == ("Refused", 429)
+    assert type(refused.value).__name__ == "Refused"
+    assert refused.value.status == 429
 
 
 def test_a_dict_is_no_batch_of_actions():
