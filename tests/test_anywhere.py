@@ -28,7 +28,9 @@ def test_a_run_is_saved_resumed_and_evaluated(tmp_path):
     train += "--steps 20000 --stop-after 10000 --exact-resume"
     out = run_script(tmp_path, COMMAND, train, train, "evaluate runs/CartPole-v1 --episodes 16 --json")
     assert json.loads(out)["mean_return"] > 100
-    assert int((tmp_path / "runs/CartPole-v1/metrics.csv").read_text().split()[-1].split(",")[0]) >= 20000
+    last_row = (tmp_path / "runs/CartPole-v1/metrics.csv").read_text().split()[-1]
+    steps, *_ = last_row.split(",")
+    assert int(steps) >= 20000
 
 
 def test_bench(tmp_path):

@@ -33,8 +33,11 @@ def test_reset_options_last_through_autoresets_and_restarts():
 def test_a_seed_sequence_gives_the_streams_of_its_children():
     sequence = np.random.SeedSequence(5)
     with vecrt.AsyncVectorEnv(counters(3)) as envs:
-        seeds = [(envs.reset(seed=sequence), envs.get_attr("seed"))[1] for _ in range(2)]
-    assert seeds[0] == seeds[1] == tuple(child.generate_state(1)[0] for child in sequence.spawn(3))
+        envs.reset(seed=sequence)
+        first = envs.get_attr("seed")
+        envs.reset(seed=sequence)
+        second = envs.get_attr("seed")
+    assert first == second == tuple(child.generate_state(1)[0] for child in sequence.spawn(3))
 
 
 def test_an_env_outside_the_mask_waits_with_its_autoreset():
@@ -54,7 +57,8 @@ def test_a_pool_resets_chosen_envs_and_keeps_statistics():
     with vecrt.Pool(fns, num_workers=1, autoreset_mode="Disabled", episode_statistics=True) as pool:
         pool.async_reset()
         ids = pool.recv()[4]["env_id"]
-        infos = [pool.step([0, 0], ids) for _ in range(2)][-1][4]
+        pool.step([0, 0], ids)
+        *_, infos = pool.step([0, 0], ids)
         assert infos["episode"]["r"].tolist() == [2, 0]
         assert infos["_episode"].tolist() == [True, False]
         with pytest.raises(AssertionError, match="async_reset"):

@@ -182,13 +182,10 @@ def test_closed_vector_envs_hold_nothing(tmp_path, context):
                 shared = [each for each in maps if "vecrt" in each.path and "s" in each.perms]
                 print(me.num_fds(), len(shared), len(me.children(recursive=True)))
     """
-    early, late = (
-        start_script(
-            tmp_path, source, context, 200 if context == "fork" else 12, env={"TMPDIR": str(tmp_path)}
-        )
-        .communicate()[0]
-        .splitlines()
-    )
+    count = 200 if context == "fork" else 12
+    script = start_script(tmp_path, source, context, count, env={"TMPDIR": str(tmp_path)})
+    out, _ = script.communicate()
+    early, late = out.splitlines()
     assert early == late
 
 

@@ -27,7 +27,8 @@ def test_an_envs_own_infos_are_neither_lost_nor_taken_for_vecrts():
     with vecrt.Pool([make], episode_statistics=True) as pool:
         pool.async_reset()
         pool.recv()
-        infos = [pool.step([0], [0])[4] for _ in range(2)][1]
+        pool.step([0], [0])
+        *_, infos = pool.step([0], [0])
     assert infos["episode"][0] == 7
     assert infos["vecrt_episode"]["l"][0] == 2
     assert infos["own_env_id"][0] == "mine"

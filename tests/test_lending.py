@@ -47,10 +47,12 @@ def test_what_the_caller_keeps_never_changes(script, workers):
         for move, number in script:
             if move in ("step", "reset"):
                 mask = np.arange(3) == number % 3
-                batch = (envs.step([0] * 3) if move == "step" else envs.reset(options={"reset_mask": mask}))[
-                    0
-                ]
-                calls += 1 if move == "step" else mask
+                if move == "step":
+                    batch, *_ = envs.step([0] * 3)
+                    calls += 1
+                else:
+                    batch, _ = envs.reset(options={"reset_mask": mask})
+                    calls += mask
                 shown = calls.copy()
             elif move == "edit":
                 batch[number % 3] = shown[number % 3] = 200 + number % 50

@@ -147,7 +147,10 @@ def test_recycling_bounds_a_leak(make_envs):
         limit = envs.stats()[0].memory_bytes + 50 * 2**20
     with make_envs([lambda: Leaking(pause=0.01)], recycle_bytes=limit) as envs:
         envs.reset()
-        sizes = [(envs.step([0]), envs.stats()[0].memory_bytes)[1] for _ in range(30)]
+        sizes = []
+        for _ in range(30):
+            envs.step([0])
+            sizes.append(envs.stats()[0].memory_bytes)
     assert limit - 2**24 < max(sizes) < limit + 2**25
 
 
@@ -177,8 +180,13 @@ def test_a_replaced_env_can_be_rendered_at_once_and_that_changes_nothing(make_en
     for renders in (False, True):
         with make_envs([Drawn], autoreset_mode=mode, recycle_steps=3) as envs:
             envs.reset(seed=1)
-            runs.append([(envs.step([0])[:4], renders and envs.render())[0] for _ in range(9)])
-    assert sum(step[3].item() for step in runs[0]) == 2
+            steps = []
+            for _ in range(9):
+                steps.append(envs.step([0])[:4])
+                if renders:
+                    envs.render()
+            runs.append(steps)
+    assert sum(truncated.item() for *_, truncated in runs[0]) == 2
     assert_same(*runs)
 
 

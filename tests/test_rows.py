@@ -73,16 +73,16 @@ def test_agents_equal_those_stepped_by_hand_also_across_a_restart(name, mode):
             for _ in range(15):
                 actions = rng.integers(3, size=(3, len(envs.agents)))
                 result = envs.step(actions.ravel() if agents == "rows" else dict(zip(envs.agents, actions.T)))
-                assert_like_hand(
-                    envs, result, expected := [hand.step(own) for hand, own in zip(hands, actions)]
-                )
+                expected = [hand.step(own) for hand, own in zip(hands, actions)]
+                assert_like_hand(envs, result, expected)
                 over = np.array([hand.is_over for hand in hands])
                 if agents == "dict":
                     cut = over & [any(row[3] for row in rows) for rows in expected]
                     assert_same(result[2:4], (over & ~cut, cut))
                 if mode is AutoresetMode.DISABLED and over.any():
                     result = *result[:4], envs.reset(options={"reset_mask": result[2] | result[3]})[1]
-                    [hand.reset() for hand in hands]
+                    for hand in hands:
+                        hand.reset()
             envs.processes[-1].kill()
             if seed == 3:
                 alive = result[4]["alive"]
@@ -125,7 +125,8 @@ def test_a_pool_hands_out_an_envs_rows_together():
         pool.async_reset(seed=0)
         for _ in range(30):
             result = pool.recv()
-            env = (ids := result[4]["env_id"])[0] // 3
+            ids = result[4]["env_id"]
+            env = ids[0] // 3
             assert ids.tolist() == [3 * env, 3 * env + 1, 3 * env + 2]
             is_new = env not in hands
             hand = hands.setdefault(env, ByHand(Visitors(), pool.autoreset_mode))
@@ -168,13 +169,10 @@ def test_batched_envs_equal_those_stepped_by_hand(env_id, workers, kwargs):
                 np.testing.assert_array_equal(found, joined(wanted))
             ended = actual[2] | actual[3]
             for key, values in joined(own).items():
-                assert_same(
-                    *(
-                        (np.stack(infos[key][ended]), values[ended])
-                        if key == "final_obs"
-                        else (infos[key], values)
-                    )
-                )
+                if key == "final_obs":
+                    assert_same(np.stack(infos[key][ended]), values[ended])
+                else:
+                    assert_same(infos[key], values)
             ends += ended.sum()
         assert ends
         with pytest.raises(ValueError, match="one batched env: it takes all of them or none"):

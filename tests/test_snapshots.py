@@ -205,7 +205,8 @@ def test_a_pools_statistics_leave_out_a_restored_episode(taken):
     with vecrt.Pool(counters(1, length=4), episode_statistics=True) as pool:
         pool.async_reset()
         pool.recv()
-        [pool.step([0], [0]) for _ in range(taken)]
+        for _ in range(taken):
+            pool.step([0], [0])
         pool.restore(pool.snapshot())
         pool.recv()
         found = [infos["episode"] for _ in range(9) if "episode" in (infos := pool.step([0], [0])[4])]

@@ -129,9 +129,10 @@ def test_a_rebuilt_env_gets_new_streams_and_its_neighbour_keeps_its_own():
         seed_caller(0)
         with vecrt.AsyncVectorEnv([Drawing] * 2, num_workers=1, max_restarts=1) as envs:
             envs.reset()
-            found.append(np.array([envs.step(each)[4]["draw"] for each in ([0, 0], actions, *[[0, 0]] * 2)]))
-    assert_same(found[0][:, 1], found[1][:, 1])
-    assert found[0][3, 0] not in found[1]
+            found.append(np.array([envs.step(each)[4]["draw"] for each in ([0, 0], actions, [0, 0], [0, 0])]))
+    with_fault, without_fault = found  # Each is (steps, envs).
+    assert_same(with_fault[:, 1], without_fault[:, 1])
+    assert with_fault[3, 0] not in without_fault
 
 
 @needs_fork

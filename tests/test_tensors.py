@@ -122,7 +122,10 @@ def test_a_rollout_of_a_torch_policy_equals_the_one_in_numpy(device, way, mode):
         if way == "pool"
         else vecrt.AsyncVectorEnv(FACTORIES, **settings) as envs
     ):
-        envs.async_reset(seed=0) if way == "pool" else envs.reset(seed=0)
+        if way == "pool":
+            envs.async_reset(seed=0)
+        else:
+            envs.reset(seed=0)
         keywords = {"overlap": {"overlap": True}, "workers": {"where": "workers"}}.get(way, {})
         roll = Collector(envs, seed=0).collect if way == "collector" else envs.rollout
         found = [roll(Recurrent(device), 9, **keywords) for _ in range(2)]

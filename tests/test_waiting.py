@@ -90,7 +90,14 @@ class AsyncDice(Dice):
 @pytest.mark.parametrize(("kind", "threads"), [(Dice, 4), (AsyncDice, None)])
 def test_each_env_has_its_own_global_generators_and_a_snapshot_has_them(kind, threads):
     plain = Dice()
-    expected = tuple((plain.reset(seed), plain.step(""), plain.step(""))[2][0] for seed in range(4))
+
+    def second_observation(seed):
+        plain.reset(seed)
+        plain.step("")
+        observation, *_ = plain.step("")
+        return observation
+
+    expected = tuple(second_observation(seed) for seed in range(4))
     with vecrt.AsyncVectorEnv([kind] * 4, num_workers=1, threads_per_worker=threads) as envs:
         envs.reset(seed=0)
         envs.step([""] * 4)
