@@ -69,7 +69,8 @@ def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
 
 
 @pytest.mark.parametrize("context", ["fork", "forkserver", "spawn"])
-def test_queues_managers_and_values_of_the_standard_library(context, capfd):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_queues_managers_and_values_of_the_standard_library(context, capfd, caplog):
     library = multiprocessing.get_context("fork" if context == "fork" else "spawn")
     received = []
 
@@ -105,6 +106,7 @@ def test_queues_managers_and_values_of_the_standard_library(context, capfd):
         reader.join()
     assert len(received) == 400
     assert capfd.readouterr() == ("", "")
+    assert caplog.messages == []
 
 
 def test_one_env_object_behind_every_factory_is_refused():
@@ -117,7 +119,8 @@ def test_one_env_object_behind_every_factory_is_refused():
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
-def test_global_generators_differ_between_workers_and_repeat_after_seeding(context, capfd):
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_global_generators_differ_between_workers_and_repeat_after_seeding(context, capfd, caplog):
     torch = pytest.importorskip("torch")
 
     def seed(number):
@@ -152,6 +155,7 @@ def test_global_generators_differ_between_workers_and_repeat_after_seeding(conte
     seed(2)
     assert after_the_envs.tolist() == draw().tolist()
     assert capfd.readouterr() == ("", "")
+    assert caplog.messages == []
 
 
 def test_an_envs_child_may_touch_the_terminal(run):
