@@ -260,18 +260,24 @@ def test_where_a_fork_cannot_work_workers_start_clean_with_one_warning(run, tmp_
     assert run(source) == ""
 
 
-def test_refused_system_calls_are_worked_around(run):
-    """A script, since the calls must be refused from vecrt's first use of them."""
-    source = """
-        from vecrt.system import linux
-        def refuse(*args):
-            raise PermissionError
-        linux.libc.memfd_create = linux.libc.madvise = lambda *args: -1
-        linux.fcntl.fcntl = os.sched_setaffinity = refuse
-        vars(os).pop("memfd_create", None)
-        assert info_of(lambda: 4) == [4, 4]
-    """
-    assert run(source) == ""
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_refused_system_calls_are_worked_around(monkeypatch, capfd, caplog):
+    from vecrt.system import linux  # Other systems cannot import it.
+
+    def refuse(*args):
+        raise PermissionError
+
+    monkeypatch.setattr(linux.libc, "memfd_create", lambda *args: -1, raising=False)
+    monkeypatch.setattr(linux.libc, "madvise", lambda *args: -1)
+    monkeypatch.setattr(linux.fcntl, "fcntl", refuse)
+    monkeypatch.setattr(os, "sched_setaffinity", refuse)
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with vecrt.AsyncVectorEnv([lambda: Scripted(info={"x": 4})] * 2) as envs:
+        envs.reset()
+        *_, infos = envs.step([0, 0])
+    assert infos["x"].tolist() == [4, 4]
+    assert capfd.readouterr() == ("", "")
+    assert caplog.messages == []
 
 
 def test_a_low_limit_on_open_files_is_named(run):
