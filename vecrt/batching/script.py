@@ -10,18 +10,17 @@ Route = tuple[Any, ...]  # The name of a global, and then keys, positions or nam
 
 _MOST_ITEMS = 1000  # A container with more is data.
 _DEEPEST = 4
+_main_base = vars(type)["__base__"].__get__  # `kind.__base__`, without the code of a metaclass.
 
 
 def classes() -> list[type]:
-    seen: dict[int, type] = {}
-    unvisited: list[type] = [object]
-    while unvisited:
-        subclasses: list[type] = type.__subclasses__(unvisited.pop())
-        for kind in subclasses:
-            if id(kind) not in seen:
-                seen[id(kind)] = kind
-                unvisited.append(kind)
-    return [kind for kind in seen.values() if vars(kind).get("__module__") == "__main__"]
+    """The script's classes, wherever it has made them. With torch loaded, this visits over 10,000."""
+    every: list[type] = [object]
+    for parent in every:  # The list grows as it is walked.
+        for kind in type.__subclasses__(parent):
+            if _main_base(kind) is parent:  # A class is listed under each of its bases, and taken once.
+                every.append(kind)
+    return [kind for kind in every if vars(kind).get("__module__") == "__main__"]
 
 
 def constants() -> Iterator[tuple[Route, Any]]:
