@@ -247,7 +247,8 @@ def _train_in_default_folder(train_one: Callable[..., Any], arguments: dict[str,
             return None
         return usual.read_settings().seed == seed
 
-    if is_ours() or (is_ours() is None and not (resumes and own.has_run)):
+    verdict = is_ours()  # Once, since another run may take the folder at any time.
+    if verdict or (verdict is None and not (resumes and own.has_run)):
         arguments["out"] = usual.path
         try:
             return train_one(**arguments)
