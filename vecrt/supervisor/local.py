@@ -15,11 +15,11 @@ from vecrt.board.board import Board
 from vecrt.board.plan import Plan
 from vecrt.board.protocol import FAILED, LANES, SIZE_SHIFT, Order, Reply, lanes_of
 from vecrt.supervisor.backend import Share, divide, shares_of
+from vecrt.supervisor.env_lanes import EnvLaneRouter
 from vecrt.supervisor.inline import InlineWorker
 from vecrt.supervisor.options import Options
 from vecrt.supervisor.process import WorkerProcess, wait_for_closing
 from vecrt.supervisor.starting import Starter
-from vecrt.supervisor.streams import Streams
 from vecrt.system import clock, native, offspring
 from vecrt.system.mailbox import Mailbox
 from vecrt.system.offspring import Family
@@ -74,7 +74,7 @@ class LocalBackend:
         self.spans = [share.span for share in shares]
         self.file = native.shared_file()
         self._family = Family()
-        self._streams: Streams | None = None
+        self._router: EnvLaneRouter | None = None
         self._board: Board | None = None
         self._inline = len(shares) - 1 if options.steps_in_caller else -1
         self._inline_assignment = _assignment(shares[-1], options, self._family if is_dedicated else None)
@@ -127,8 +127,8 @@ class LocalBackend:
             self.start(self._inline)
 
     def start(self, worker: int) -> None:
-        if self._streams:
-            self._streams.restart(worker)
+        if self._router:
+            self._router.restart(worker)
         if worker == self._inline:
             if self._inline_worker:
                 self._inline_worker.close(CLOSE_SECONDS)
@@ -155,19 +155,19 @@ class LocalBackend:
             native.grow_file(self.file, board.nbytes)
             self._board = board.attach(native.map_file(self.file, board.nbytes))
             if plan.executor:
-                self._streams = Streams(self.spans)
+                self._router = EnvLaneRouter(self.spans)
         return self._board
 
     def send(self, orders: dict[int, Order]) -> None:
-        streams = self._streams
-        if streams is None:
+        router = self._router
+        if router is None:
             self._ring(orders)
             return
-        streams.accept(orders)
-        self._ring(streams.next_orders())
+        router.accept(orders)
+        self._ring(router.next_orders())
         deadline = monotonic() + _HAND_OVER_SECONDS
-        while streams.has_unsent and (left := deadline - monotonic()) > 0:
-            self._exchange(streams, every=False, timeout=left)
+        while router.has_unsent and (left := deadline - monotonic()) > 0:
+            self._exchange(router, every=False, timeout=left)
 
     def _ring(self, orders: dict[int, Order]) -> None:
         usual: tuple[list[int], list[int]] = [], []  # The lanes whose word is 0, and those whose word is 1.
@@ -187,19 +187,19 @@ class LocalBackend:
             self._signals.ring(usual[1], 1)
 
     def wait(self, every: bool, timeout: float) -> dict[int, Any]:
-        streams = self._streams
-        if streams is None:
+        router = self._router
+        if router is None:
             return self._collect(every, timeout)
-        self._ring(streams.next_orders())
-        self._exchange(streams, every and not streams.has_running, 0 if streams.replies else timeout)
-        replies, streams.replies = streams.replies, {}
+        self._ring(router.next_orders())
+        self._exchange(router, every and not router.has_running, 0 if router.replies else timeout)
+        replies, router.replies = router.replies, {}
         return replies
 
-    def _exchange(self, streams: Streams, every: bool, timeout: float) -> None:
-        streams.note_replies(self._collect(every, timeout))
-        self._ring(streams.next_orders())
+    def _exchange(self, router: EnvLaneRouter, every: bool, timeout: float) -> None:
+        router.note_replies(self._collect(every, timeout))
+        self._ring(router.next_orders())
         if monotonic() > self._next_check:  # Only now is a lane busy for as long as any env's is.
-            streams.note_replies(self._find_losses())
+            router.note_replies(self._find_losses())
 
     def _collect(self, every: bool, timeout: float) -> dict[int, Any]:
         inline = self._inline_worker
@@ -211,7 +211,7 @@ class LocalBackend:
             replies = self._signals.collect(every, timeout)
         if any(replies.values()):
             replies = self._replies(replies)
-        if self._streams is None and monotonic() > self._next_check:
+        if self._router is None and monotonic() > self._next_check:
             replies |= self._find_losses()
         if self._family.flag[0] == offspring.UNWATCHED:
             self._keep_watch()
@@ -225,7 +225,7 @@ class LocalBackend:
             self._signals.wake()
 
     def step_all(self, timeout: float) -> dict[int, Any] | None:
-        if self._streams:
+        if self._router:
             self.send(dict.fromkeys(self._all_ok_replies, Order()))
             return self.wait(True, timeout)
         self._signals.ring(self._first_lanes, 0)
@@ -268,7 +268,7 @@ class LocalBackend:
             self._inline_worker.forget_orders()
         self._signals.ring_again()
         owing = self._signals.owing()
-        return self._streams.start_over(owing) if self._streams else owing
+        return self._router.start_over(owing) if self._router else owing
 
     def release(self, lane: int, part: np.ndarray | None = None) -> None:
         if part is None:
@@ -312,4 +312,4 @@ class LocalBackend:
                     mailbox.close()
                 for file in (self.file, *[spec.log for spec in specs]):
                     file.close()
-                self._inline_worker = self._board = self._streams = None
+                self._inline_worker = self._board = self._router = None

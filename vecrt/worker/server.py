@@ -15,13 +15,13 @@ from vecrt.system import native
 from vecrt.system.mailbox import Mailbox, PrivateMailbox
 from vecrt.system.signals import Signals
 from vecrt.worker import progress
+from vecrt.worker.env_lanes import Answer, EnvLaneServer
 from vecrt.worker.errors import Failure
 from vecrt.worker.executors.base import Executor
 from vecrt.worker.lane import Lane, Work
 from vecrt.worker.probe import WaitProbe
 from vecrt.worker.progress import INDEX, PHASE, Progress
 from vecrt.worker.requests import Assignment, Requests
-from vecrt.worker.stream import Answer, Stream
 
 _HALF_BIT = 1  # The lowest bit of an order's word. The bits above it are the size of the order's message.
 
@@ -58,7 +58,7 @@ class Server:
         # The same, for an order with no message. Making one takes a microsecond.
         self._usual_work = [self._plan_usual_work(number) for number in range(LANES)]
         self._env_lanes: dict[int, Lane] = {}
-        self._stream: Stream | None = None
+        self._env_lane_server: EnvLaneServer | None = None
         self._probe = WaitProbe() if len(span) > 1 and native.sleeps() is not None else None
 
     def _plan_usual_work(self, number: int) -> list[Work]:
@@ -95,18 +95,20 @@ class Server:
 
     def receive(self, number: int, word: int, answer: Answer) -> None:
         """Take any order of a worker that has an executor. The answer may come later."""
-        if self._stream is None:
+        if self._env_lane_server is None:
             assert self.group.executor is not None
-            self._stream = Stream(self._span, self.group.executor, self._mailboxes, self._handle_env_lane)
+            self._env_lane_server = EnvLaneServer(
+                self._span, self.group.executor, self._mailboxes, self._handle_env_lane
+            )
             self._probe = None
         message_size, is_half = _decode(word)
         if not is_half:
-            self._stream.settle()
+            self._env_lane_server.settle()
             answer(self.handle(number, word))
         elif number % LANES == 0:
-            self._stream.take_orders(message_size, answer)
+            self._env_lane_server.take_orders(message_size, answer)
         else:
-            self._stream.fetch(answer)
+            self._env_lane_server.fetch(answer)
 
     def handle(self, number: int, word: int) -> int:
         """Carry out the order of a lane, and return the word of its reply.

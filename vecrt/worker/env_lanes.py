@@ -1,4 +1,4 @@
-"""The worker's end of its env lanes. `supervisor/streams.py` is the caller's, and explains both."""
+"""The worker's end of its env lanes. `supervisor/env_lanes.py` is the caller's, and explains both."""
 
 import functools
 import marshal
@@ -12,7 +12,7 @@ from vecrt.worker.executors.base import Executor
 Answer = Callable[[int], None]  # Gives the word of a reply to the lane that asked.
 
 
-class Stream:
+class EnvLaneServer:
     """`handle(place, message)` carries out an env lane's order, and returns its reply's flags and message."""
 
     def __init__(

@@ -27,8 +27,8 @@ class _Use(enum.Enum):
 
 
 @dataclass
-class _Stream:
-    """One worker's.
+class _Traffic:
+    """What is on its way to and from one worker.
 
     Attributes:
         unsent: Pairs of an env and the message of its order. None in place of that cancels its order.
@@ -42,7 +42,7 @@ class _Stream:
     whole: Order | None = None
 
 
-class Streams:
+class EnvLaneRouter:
     """Turns the supervisor's orders into those of the workers' lanes, and their replies back.
 
     Attributes:
@@ -52,42 +52,42 @@ class Streams:
     def __init__(self, spans: Sequence[range]) -> None:
         self.replies: dict[int, Any] = {}
         self._lanes = LaneMap(spans)
-        self._streams = [_Stream() for _ in spans]
+        self._traffic = [_Traffic() for _ in spans]
 
     @property
     def has_unsent(self) -> bool:
-        return any(stream.unsent for stream in self._streams)
+        return any(traffic.unsent for traffic in self._traffic)
 
     @property
     def has_running(self) -> bool:
-        return any(stream.running for stream in self._streams)
+        return any(traffic.running for traffic in self._traffic)
 
     def accept(self, orders: dict[int, Order]) -> None:
         for lane, order in orders.items():
-            stream = self._streams[self._lanes.worker_of(lane)]
+            traffic = self._traffic[self._lanes.worker_of(lane)]
             env = protocol.env_of_lane(lane)
             if not protocol.is_env_lane(lane):
-                stream.whole = order
+                traffic.whole = order
             elif order.cancels:
-                stream.unsent.append((env, None))
+                traffic.unsent.append((env, None))
             else:
-                stream.unsent.append((env, order.message))
-                stream.running.add(env)
+                traffic.unsent.append((env, order.message))
+                traffic.running.add(env)
 
     def next_orders(self) -> dict[int, Order]:
         """Those for the workers' lanes that are free. They must be sent."""
         orders = {}
-        for worker, stream in enumerate(self._streams):
+        for worker, traffic in enumerate(self._traffic):
             first, second = protocol.lanes_of(worker)
-            if stream.uses[0] is _Use.FREE and stream.unsent:
-                orders[first] = Order(marshal.dumps(stream.unsent), is_half=True)
-                stream.uses[0], stream.unsent = _Use.UNWANTED, []
-            elif stream.uses[0] is _Use.FREE and stream.whole:
-                orders[first] = stream.whole
-                stream.uses[0], stream.whole = _Use.WHOLE, None
-            if stream.uses[1] is _Use.FREE and stream.running:
+            if traffic.uses[0] is _Use.FREE and traffic.unsent:
+                orders[first] = Order(marshal.dumps(traffic.unsent), is_half=True)
+                traffic.uses[0], traffic.unsent = _Use.UNWANTED, []
+            elif traffic.uses[0] is _Use.FREE and traffic.whole:
+                orders[first] = traffic.whole
+                traffic.uses[0], traffic.whole = _Use.WHOLE, None
+            if traffic.uses[1] is _Use.FREE and traffic.running:
                 orders[second] = _FETCH
-                stream.uses[1] = _Use.FETCHING
+                traffic.uses[1] = _Use.FETCHING
         return orders
 
     def note_replies(self, replies: dict[int, Any]) -> None:
@@ -95,29 +95,29 @@ class Streams:
         losses = {}
         for lane, reply in replies.items():
             worker, number = divmod(lane, LANES)
-            stream = self._streams[worker]
-            use, stream.uses[number] = stream.uses[number], _Use.FREE
+            traffic = self._traffic[worker]
+            use, traffic.uses[number] = traffic.uses[number], _Use.FREE
             if use is _Use.WHOLE:
                 self.replies[lane] = reply
             elif type(reply) is Reply:
                 losses[worker] = reply
             elif use is _Use.FETCHING:
                 for env, flags, message in marshal.loads(reply):
-                    stream.running.remove(env)
+                    traffic.running.remove(env)
                     self.replies[protocol.lane_of_env(env)] = Reply(flags, message) if flags else message
         for worker, loss in losses.items():
             self._lose(worker, loss)
 
     def _lose(self, worker: int, loss: Reply) -> None:
-        stream = self._streams[worker]
-        for env in sorted(stream.running):
+        traffic = self._traffic[worker]
+        for env in sorted(traffic.running):
             self.replies[protocol.lane_of_env(env)] = loss
-        if stream.whole:
+        if traffic.whole:
             self.replies[LANES * worker] = loss
-        self._streams[worker] = _Stream(stream.uses)
+        self._traffic[worker] = _Traffic(traffic.uses)
 
     def restart(self, worker: int) -> None:
-        self._streams[worker] = _Stream()
+        self._traffic[worker] = _Traffic()
 
     def start_over(self, owing: Collection[int]) -> list[int]:
         """After an interrupt, when the workers' lanes `owing` are busy. Returns the lanes that will reply.
@@ -125,7 +125,7 @@ class Streams:
         Each worker gets an order of its own, and so finishes all its jobs.
         """
         self.replies = {}
-        for worker in range(len(self._streams)):
+        for worker in range(len(self._traffic)):
             uses = [_Use.UNWANTED if lane in owing else _Use.FREE for lane in protocol.lanes_of(worker)]
-            self._streams[worker] = _Stream(uses, whole=NOTHING)
-        return [LANES * worker for worker in range(len(self._streams))]
+            self._traffic[worker] = _Traffic(uses, whole=NOTHING)
+        return [LANES * worker for worker in range(len(self._traffic))]
