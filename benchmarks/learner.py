@@ -96,9 +96,8 @@ def waiting(device: str) -> None:
             "Pool": functools.partial(acting.pooling, workload, waits),
             "step": functools.partial(acting.stepping, vecrt.AsyncVectorEnv, workload, waits),
             "Limit": functools.partial(Limit, workload.factory, workload.num_envs),
-            "EnvPool": functools.partial(
-                acting.envpool_in_halves, workload, waits
-            ),  # Last: it starts threads.
+            # Last, since it starts threads.
+            "EnvPool": functools.partial(acting.envpool_in_halves, workload, waits),
         }
         rates = compare(builders, 15, 0.3)
         # Of the two, the slower sets the pace: with many cores that is the policy.

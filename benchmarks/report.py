@@ -18,9 +18,15 @@ class Calls:
     """A `Runner` of a function that does `steps` env steps in each call."""
 
     def __init__(
-        self, call: Callable[[], object], steps: int = 1, close: Callable[[], object] = dict
+        self, call: Callable[[], object], steps: int = 1, close: Callable[[], object] | None = None
     ) -> None:
-        self._call, self._steps, self.close = call, steps, close
+        self._call = call
+        self._steps = steps
+        self._close = close
+
+    def close(self) -> None:
+        if self._close is not None:
+            self._close()
 
     def run(self, seconds: float) -> float:
         return self._steps * calls_per_second(self._call, seconds)

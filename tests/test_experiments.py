@@ -148,9 +148,8 @@ def test_a_huge_reward_names_its_env_and_is_not_saved(tmp_path):
 
 def test_agents_share_one_policy(tmp_path):
     learning.train(Visitors, tmp_path, steps=1, **QUICK)
-    assert (
-        int(rows_of(tmp_path)[0]["steps"]) < 2 * 3 * 16 * 13 / 18
-    )  # 13 of an episode's 18 rows are present.
+    # 13 of an episode's 18 rows are present.
+    assert int(rows_of(tmp_path)[0]["steps"]) < 2 * 3 * 16 * 13 / 18
     assert learning.evaluate(tmp_path, 2, env=Visitors)["lengths"] == [6, 6]
 
 

@@ -62,9 +62,8 @@ def test_the_pool(path, call):
             ):
                 break
             try:
-                observations, *_, infos = (
-                    pool.recv()
-                )  # With a timeout it would wait, if any other thread exists.
+                # With a timeout it would wait, if any other thread exists.
+                observations, *_, infos = pool.recv()
                 assert observations[:, 2].tolist() == list(pool.get_attr("t", infos["env_id"]))
             except (ResetNeeded, RuntimeError) as error:
                 assert isinstance(error, ResetNeeded) or "could never be filled" in str(error)

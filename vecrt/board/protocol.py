@@ -10,7 +10,7 @@ with even numbers, and the second those with odd ones, so the worker can step on
 the other. Lanes are numbered through all workers: those of worker w are 2 * w and 2 * w + 1.
 
 If the envs are on threads or on an event loop, each has an *env lane* of its own, in place of the halves.
-Their orders and replies travel through the worker's two lanes, as `supervisor/streams.py` describes.
+Their orders and replies travel through the worker's two lanes, as `supervisor/env_lanes.py` describes.
 """
 
 from collections.abc import Sequence

@@ -75,9 +75,8 @@ def _find_spec(id: str) -> EnvSpec:
     namespace, name, version = registration.parse_env_id(id)
     if version is None:
         version = registration.find_highest_version(namespace, name)
-    return gymnasium.spec(
-        registration.get_env_id(namespace, name, version)
-    )  # Raises, with the closest names.
+    full_id = registration.get_env_id(namespace, name, version)
+    return gymnasium.spec(full_id)  # For an unknown env it raises, with the closest names.
 
 
 def factory_for(
