@@ -17,7 +17,8 @@ def classes() -> list[type]:
     """The script's classes, wherever it has made them. With torch loaded, this visits over 10,000."""
     every: list[type] = [object]
     for parent in every:  # The list grows as it is walked.
-        for kind in type.__subclasses__(parent):
+        children: list[type] = type.__subclasses__(parent)
+        for kind in children:
             if _main_base(kind) is parent:  # A class is listed under each of its bases, and taken once.
                 every.append(kind)
     return [kind for kind in every if vars(kind).get("__module__") == "__main__"]
