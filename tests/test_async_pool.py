@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import time
 
 import pytest
 from gymnasium import spaces
@@ -156,6 +157,28 @@ async def test_recycling_waits_for_the_episodes(way):
         scripts = [["ls"] * (1 + number % 4) for number in range(20)]
         assert await asyncio.gather(*[play(pool, *script) for script in scripts]) == scripts
         assert pool.stats()[0].pid != first
+
+
+class SlowToReset(Shell):
+    def reset(self, seed=None, options=None):
+        time.sleep(options["seconds"] if options else 0)
+        return super().reset(seed)
+
+
+@in_a_loop
+async def test_recycling_waits_for_an_episode_whose_reset_is_under_way():
+    async with vecrt.AsyncPool(
+        [SlowToReset] * 2, num_workers=1, threads_per_worker=2, recycle_steps=1
+    ) as pool:
+        async with pool.env() as slow, pool.env() as quick:
+            await quick.reset()
+            resetting = asyncio.create_task(slow.reset(options={"seconds": 0.5}))
+            for _ in range(4):  # Now the worker is due.
+                await quick.step("ls")
+            await quick.reset()
+            await resetting
+            observation, *_ = await slow.step("pwd")
+    assert observation == ["pwd"]
 
 
 def test_a_pool_outlives_a_loop_and_ends_with_its_last_reference():

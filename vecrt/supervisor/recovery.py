@@ -39,6 +39,9 @@ class EpisodeKeeper(Protocol):
     def has_episode_running(self, envs: range) -> bool:
         """Whether replacing these envs now would cut an episode short."""
 
+    def note_sent(self, envs: Sequence[int]) -> None:
+        """The tasks of these envs have gone to their worker. It is called only if workers are recycled."""
+
     def report(self, envs: Sequence[int], error: BaseException) -> None:
         """One of `envs` has failed, and `error` is about to be raised."""
 
@@ -89,6 +92,12 @@ class Recovery:
         for state in self._workers:
             state.steps += 1
             state.has_results = True
+
+    def note_sent(self, lane: int, order: Order) -> None:
+        board = self.board
+        if self.keeper is not None and board is not None and order.observes:
+            envs = self._lanes.envs_of(lane, order.is_half)
+            self.keeper.note_sent([env for env in envs if board.tasks[env]])
 
     def note_final_failure(self, lane: int, order: Order) -> None:
         """The lane's order has failed for good."""

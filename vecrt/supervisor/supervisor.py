@@ -233,6 +233,7 @@ class Supervisor:
             del self._queue[lane]
             if self._recycler:
                 self._recycler.count(worker, order.steps)
+                self._recovery.note_sent(lane, order)
             orders[lane] = order
         self.backend.send(orders)
 
@@ -244,6 +245,7 @@ class Supervisor:
             self._pending[lane] = _ONLY_REBUILD
         else:
             del self._queue[lane]
+            self._recovery.note_sent(lane, self._pending[lane])
         self._recycler.start_anew(worker, self._pending[lane].steps)
         return {lane: self._recovery.begin_rebuild(lane, self.spans[worker], new_process=True)}
 

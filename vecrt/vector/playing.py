@@ -238,6 +238,9 @@ class EpisodesJob:
     def has_episode_running(self, envs: range) -> bool:
         return any(game.has_begun for env, game in self._games.items() if env in envs)
 
+    def note_sent(self, envs: Sequence[int]) -> None:
+        """A game that is lost before its first step just starts again."""
+
     def skip_failed(self, suspects: Sequence[int], error: BaseException) -> None:
         games = [self._games[env] for env in suspects if env in self._games]
         if len(suspects) > 1:

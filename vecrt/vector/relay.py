@@ -70,6 +70,7 @@ class Relay:
         # By held env that has begun an episode: how often it had been replaced by then.
         self._playing: dict[int, int] = {}
         self._replaced_before_reset: dict[int, int] = {}
+        self._sent: set[int] = set()  # The envs whose worker has their task, or has just answered it.
         self._parked: list[int] = []  # Free envs whose worker waits to be recycled.
         self._failure: BaseException | None = None  # After it, nothing works.
         self._closing: dict[str, Any] = {}
@@ -196,6 +197,7 @@ class Relay:
             infos,
         )
         for env, found, result in zip(envs, batch.events.tolist(), results):
+            self._sent.discard(env)
             if found & events.LOST:
                 self._playing.pop(env, None)
                 self._finish(env, error=self._errors.pop(env, None) or self._loss(env))
@@ -253,7 +255,11 @@ class Relay:
                 loop.call_soon_threadsafe(_settle, outcomes)
 
     def has_episode_running(self, envs: range) -> bool:
-        return any(env in envs for env in self._playing)
+        """An episode runs from the moment at which its reset goes to the worker."""
+        return any(env in self._playing or env in self._sent for env in envs)
+
+    def note_sent(self, envs: Sequence[int]) -> None:
+        self._sent.update(envs)
 
     def skip_failed(self, suspects: Sequence[int], error: BaseException) -> None:
         for env in suspects:
