@@ -1,5 +1,6 @@
 """The suite that every backend passes. A subclass supplies the fixtures `make` and `make_pool`."""
 
+import copy
 import functools
 import multiprocessing
 
@@ -19,6 +20,28 @@ ACTION_SPACES = {
 }
 
 
+class Picker(Sampler):
+    """Observes one of `samples` at random. Drawing each anew from a large space takes most of a test's time."""
+
+    def __init__(self, space, samples):
+        super().__init__(space)
+        self.samples = samples
+
+    def seed_space(self):
+        pass
+
+    def observe(self):
+        return self.samples[self.np_random.integers(len(self.samples))]
+
+
+@functools.cache
+def picker_for(space_name):
+    """The factory of an env with one of `SPACES`, or with "all" of them in a Dict."""
+    space = copy.deepcopy(spaces.Dict(SPACES) if space_name == "all" else SPACES[space_name])
+    space.seed(0)
+    return functools.partial(Picker, space, [space.sample() for _ in range(40)])
+
+
 class Conformance:
     space_names = list(SPACES)
     isolates = True
@@ -29,8 +52,7 @@ class Conformance:
 
     @pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
     def test_equals_sync(self, make, space_name, mode):
-        space = spaces.Dict(SPACES) if space_name == "all" else SPACES[space_name]
-        fns = [functools.partial(Sampler, space)] * 5
+        fns = [picker_for(space_name)] * 5
         assert_matches_sync(make(fns, autoreset_mode=mode), fns)
 
     @pytest.mark.parametrize("name", ACTION_SPACES)
@@ -105,8 +127,7 @@ class Conformance:
 
     @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ids=["next", "same"])
     def test_pool_trajectories_equal_syncs(self, make_pool, mode):
-        space = spaces.Dict(SPACES)
-        fns = [functools.partial(Sampler, space)] * 7
+        fns = [picker_for("all")] * 7
         seen = [[] for _ in fns]
         with make_pool(fns, batch_size=3, autoreset_mode=mode) as pool:
             pool.async_reset(seed=3)

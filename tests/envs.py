@@ -23,13 +23,19 @@ class Sampler(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(2**31)))
-        return self.observation_space.sample(), {"began": True, **(options or {})}
+        self.seed_space()
+        return self.observe(), {"began": True, **(options or {})}
 
     def step(self, action):
         draw = self.np_random.random()
         info = {"action": repr(action), "draw": draw} if draw > 0.1 else {}
-        return self.observation_space.sample(), draw, draw < 0.2, 0.15 < draw < 0.3, info
+        return self.observe(), draw, draw < 0.2, 0.15 < draw < 0.3, info
+
+    def seed_space(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+
+    def observe(self):
+        return self.observation_space.sample()
 
 
 def small_sampler():
