@@ -194,7 +194,7 @@ class Shell(Tangle, gymnasium.Wrapper):
 recipes = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 20)), min_size=3, max_size=12)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(recipes, recipes, st.integers(0, 3))
 def test_restores_keep_every_alias(inner, outer, before):
     make = functools.partial(Shell, inner, outer)

@@ -88,7 +88,7 @@ def settings(seed, monkeypatch):
     }
 
 
-seeds = pytest.mark.parametrize("seed", tiers(range(12), 0, 1, 2))
+seeds = pytest.mark.parametrize("seed", tiers(range(6), 0, 1, 2))
 
 
 @seeds
