@@ -160,6 +160,7 @@ needs_fork = pytest.mark.skipif("fork" not in native.START_METHODS, reason="Wind
 needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no POSIX signals")
 needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")
 slow = pytest.mark.slow
+extra = pytest.mark.extra
 modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 
 

@@ -65,11 +65,25 @@ def make_pool(way):
     return building(vecrt.Pool, way)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
-    """A clean start of envs that wait at the same time adds little to what the others show."""
-
-    def is_repeat(item):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        return given.get("context") == "forkserver" and given.get("way") in ("threads", "async")
-
     items[:] = [item for item in items if not is_repeat(item)]
+    mark_later_cases_as_extra(items)
+
+
+def is_repeat(item):
+    """A clean start of envs that wait at the same time adds little to what the others show."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return given.get("context") == "forkserver" and given.get("way") in ("threads", "async")
+
+
+def mark_later_cases_as_extra(items):
+    """The quick tests have one case of each test function."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow") or item.get_closest_marker("extra"):
+            continue
+        test, _, _ = item.nodeid.partition("[")
+        if test in seen:
+            item.add_marker("extra")
+        seen.add(test)

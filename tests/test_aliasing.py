@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecrt
-from tests.checks import assert_same
+from tests.checks import assert_same, extra
 
 
 class Colour(enum.Enum):
@@ -194,6 +194,7 @@ class Shell(Tangle, gymnasium.Wrapper):
 recipes = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 20)), min_size=3, max_size=12)
 
 
+@extra
 @settings(max_examples=40)
 @given(recipes, recipes, st.integers(0, 3))
 def test_restores_keep_every_alias(inner, outer, before):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import vecrt
-from tests.checks import run_script
+from tests.checks import extra, run_script
 from vecrt.system import native
 
 COMMAND = """
@@ -23,6 +23,7 @@ def test_the_version(tmp_path):
     assert run_script(tmp_path, COMMAND, "--version") == f"vecrt {vecrt.__version__}\n"
 
 
+@extra
 def test_a_run_is_saved_resumed_and_evaluated(tmp_path):
     train = "train CartPole-v1 --architecture examples.numpy_architecture:Linear --set learning_rate=0.1 "
     train += "--steps 20000 --stop-after 10000 --exact-resume"

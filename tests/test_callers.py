@@ -14,7 +14,7 @@ import pytest
 from gymnasium import spaces
 
 import vecrt
-from tests.checks import needs_linux, run_script
+from tests.checks import extra, needs_linux, run_script
 from tests.envs import Counter, Sampler, Scripted
 from vecrt.system import cgroups
 
@@ -36,6 +36,7 @@ def run(tmp_path):
     return lambda source, *args: run_script(tmp_path, PRELUDE + textwrap.dedent(source), *args)
 
 
+@extra
 def test_envs_and_their_replacements_see_the_caller_as_it_was(run):
     """A script, since it changes logging, torch and a module for good, and leaves a thread running."""
     pytest.importorskip("torch")
@@ -194,6 +195,7 @@ def test_workers_and_helpers_outlive_the_signals_that_the_caller_handles(run, co
     assert run(source, context) == "handled\n" * 3
 
 
+@extra
 def test_inside_process_pools_whose_parent_has_used_it(run, tmp_path):
     """A script, since the pools fork the caller, and must end with nothing on stderr."""
     # In a module, since the pool of `multiprocess` cannot send a script's function on Python 3.15.
@@ -347,6 +349,7 @@ def test_cgroup_limits(tmp_path, own, files, cores, memory):
     assert list(cgroups.memory_left(tmp_path, tmp_path / "own")) == memory
 
 
+@extra
 def test_calming_openmp_changes_no_result_and_ends_with_the_steps(run):
     """A script, since it counts all the threads of the process."""
     pytest.importorskip("torch")

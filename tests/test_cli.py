@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.checks import ROOT, run_script, slow
+from tests.checks import ROOT, extra, run_script, slow
 from vecrt import learning
 from vecrt.batching.compiled import core
 from vecrt.cli.bench import _is_too_cheap
@@ -19,6 +19,7 @@ def vecrt(*arguments, cwd=ROOT):
     )
 
 
+@extra
 def test_bench_prints_json_for_an_env_of_the_users_own():
     report = json.loads(
         vecrt("bench", "examples.graph_env:Hub-v0", "--num-envs", 2, "--seconds", 0.05, "--json").stdout
@@ -44,6 +45,7 @@ def test_bench_takes_a_factory_and_on_a_busy_machine_does_not_say_that_it_waits(
     assert "no workers" in out and "Suggested" in out and "mostly wait" not in out
 
 
+@extra
 def test_bench_suggests_more_workers_for_envs_that_wait(tmp_path):
     source = f"""if True:
         import sys, gymnasium

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import vecrt
-from tests.checks import assert_all_end, is_running, needs_linux, needs_signals, start_script
+from tests.checks import assert_all_end, extra, is_running, needs_linux, needs_signals, start_script
 from tests.envs import Counter, fault, hang_holding_the_gil
 
 
@@ -156,6 +156,7 @@ class Daemonized(Simulated):
 KINDS = [Simulated, lambda: Simulated(is_late=True), pytest.param(Daemonized, marks=needs_linux)]
 
 
+@extra
 @pytest.mark.parametrize("make", KINDS, ids=["early", "late", "daemonized"])
 def test_a_restart_ends_the_envs_processes_and_spares_its_neighbours(make, caplog):
     envs = vecrt.AsyncVectorEnv([make] * 3, num_workers=1, max_restarts=2)

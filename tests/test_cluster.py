@@ -23,7 +23,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import vecrt
 from tests.acting import check_against_a_plain_loop
 from tests.agents import Visitors
-from tests.checks import assert_all_end, assert_matches_sync, assert_same, interrupted, slow, tiers
+from tests.checks import assert_all_end, assert_matches_sync, assert_same, extra, interrupted, slow, tiers
 from tests.conformance import Conformance
 from tests.envs import FAULTS, SPACES, Counter, Sampler, counters, fault
 from tests.games import Knockout
@@ -85,6 +85,7 @@ class TestAsyncEnvs(TestDirect):
     way = "async"
 
 
+@extra
 @pytest.mark.filterwarnings("error:vecrt")
 def test_steps_take_no_ray_call_and_keep_to_the_ports_given(monkeypatch):
     with socket.socket() as first, socket.socket() as second:
@@ -105,6 +106,7 @@ def test_steps_take_no_ray_call_and_keep_to_the_ports_given(monkeypatch):
     assert sum("Ray calls" in str(each.message) for each in caught) == 1
 
 
+@extra
 @pytest.mark.parametrize("seed", tiers([1, 3, 5, 6], 3))
 @pytest.mark.parametrize("way", ["mixed", "pool"])
 def test_a_stateful_policy_equals_a_plain_loop(way, seed, tmp_path):
@@ -120,6 +122,7 @@ def test_a_stateful_policy_equals_a_plain_loop(way, seed, tmp_path):
     check_against_a_plain_loop(way, seed, tmp_path, make_envs, make_pool)
 
 
+@extra
 def test_failed_episodes_come_back_from_a_pool_with_tensors():
     def policy(observations):
         return (observations[:, 0] == 1) * FAULTS.index("raise")
@@ -129,6 +132,7 @@ def test_failed_episodes_come_back_from_a_pool_with_tensors():
     assert (first.length, first.error) == (3, None) and isinstance(second.error, ZeroDivisionError)
 
 
+@extra
 def test_envs_that_wait_in_turn_get_their_warning():
     with RayVectorEnv(counters(4, pause=0.01), 2) as envs:
         envs.reset()
@@ -137,6 +141,7 @@ def test_envs_that_wait_in_turn_get_their_warning():
     assert steps[-1] == [8] * 4
 
 
+@extra
 @concurrently
 def test_each_env_answers_by_itself_and_fails_by_itself(way, tmp_path):
     async def play(pool, commands):
@@ -230,6 +235,7 @@ def test_a_drained_node_spends_no_restart(cluster):
         assert envs.call("node")[3] == spare
 
 
+@extra
 def test_envs_are_built_on_both_nodes_and_end_with_the_vector_env(cluster):
     with RayVectorEnv(LOCATED, runtime_env={"env_vars": {"GREETING": "hello"}}) as envs:
         assert set(envs.call("node")) == set(cluster.nodes)
@@ -264,6 +270,7 @@ def test_a_hung_env_times_out_and_is_replaced():
             envs.step([0, 0]), envs.step(fault(2, 1, "raise"))
 
 
+@extra
 def test_a_dead_actor_is_an_error_that_names_its_envs():
     with RayVectorEnv(counters(4), 2) as envs:
         envs.reset()
@@ -302,6 +309,7 @@ def test_an_actor_with_several_cpus_runs_local_workers(cluster):
     cluster.kill_node(node)
 
 
+@extra
 def test_a_local_folder_reaches_the_nodes_and_a_replacement_after_ray_has_dropped_it(tmp_path, monkeypatch):
     (tmp_path / "shipped.py").write_text("from tests.envs import Counter\nclass Env(Counter): pass\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -324,6 +332,7 @@ class Tally:
         return self.count
 
 
+@extra
 @pytest.mark.parametrize(
     "apart", [{}, pytest.param({"step_timeout": 60}, marks=slow)], ids=["inline", "apart"]
 )
@@ -348,6 +357,7 @@ def test_references_and_handles_work_in_factories_attributes_and_policies(apart)
         assert ray.get(tally.add.remote(0)) == 6
 
 
+@extra
 def test_a_reference_that_set_attr_has_replaced_is_let_go():
     def references():
         return set(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
@@ -411,6 +421,7 @@ def test_close_reaches_every_env_after_the_driver_has_forked_and_past_one_that_h
     assert "ignored" not in capfd.readouterr().err.lower()
 
 
+@extra
 def test_another_thread_may_close_during_a_step():
     envs = RayVectorEnv(counters(1, pause=30), 1)
     envs.reset()

@@ -17,7 +17,7 @@ import pytest
 import ray
 import torch
 
-from tests.checks import ROOT, slow
+from tests.checks import ROOT, extra, slow
 from vecrt import learning
 from vecrt.cluster import local_cluster, train
 from vecrt.cluster.collectors import RayCollectors
@@ -47,6 +47,7 @@ def job(**algorithm):
     )
 
 
+@extra
 def test_two_actors_gradients_equal_one_learners_on_the_joined_batch():
     shared = job(epochs=1)
     with contextlib.closing(GradientTrainer(shared, RayCollectors(shared, Needs(2), 0))) as trainer:

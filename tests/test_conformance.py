@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecrt
-from tests.checks import assert_matches_sync, needs_fork, needs_linux, without_core
+from tests.checks import assert_matches_sync, extra, needs_fork, needs_linux, without_core
 from tests.conformance import Conformance
 from tests.envs import Sampler, Word
 from tests.waiting import building
@@ -29,6 +29,7 @@ class Local(Conformance):
         return building(vecrt.Pool, self.way, **self.options)
 
 
+@extra
 class TestInline(Local):
     options, isolates = {"num_workers": 0}, False
 
@@ -38,31 +39,38 @@ class TestFork(Local):
     options = {"num_workers": 2, "context": "fork"}
 
 
+@extra
 class TestCleanStart(Local):
     options = {"num_workers": 3, "context": native.START_METHODS[-1]}
     space_names = ["all"]
 
 
+@extra
 class TestCallerSteps(Local):
     options, isolates, space_names = {"num_workers": 2, "caller_steps": True}, False, ["all"]
 
 
+@extra
 class TestOneEnvAWorkerInTurn(Local):
     options, space_names = {"num_workers": 5, "max_concurrency": 2}, ["all"]
 
 
+@extra
 class TestThreads(Local):
     options, space_names, way = {"num_workers": 2}, ["all", "box"], "threads"
 
 
+@extra
 class TestAsyncEnvs(Local):
     options, space_names, way = {"num_workers": 2}, ["all", "box"], "async"
 
 
+@extra
 class TestAsyncEnvsInTheCaller(Local):
     options, isolates, space_names, way = {"num_workers": 2, "caller_steps": True}, False, ["all"], "async"
 
 
+@extra
 @needs_fork
 class TestWithoutCore(Local):
     options, space_names = {"num_workers": 2, "context": "fork"}, ["all", "box"]
@@ -127,6 +135,7 @@ nested_spaces = st.recursive(
 )
 
 
+@extra
 @given(nested_spaces, st.sampled_from(AutoresetMode), st.integers(0, 4))
 def test_generated_spaces_equal_sync(space, mode, workers):
     fns = [functools.partial(Sampler, space)] * 4

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vecrt
-from tests.checks import assert_same, without_core
+from tests.checks import assert_same, extra, without_core
 from tests.envs import GRAPH, Counter, box
 from vecrt.batching.compiled import core
 
@@ -103,6 +103,7 @@ def test_it_is_in_use():
     assert (core is None) == bool(os.environ.get("VECRT_NO_CORE"))
 
 
+@extra
 @settings(max_examples=200)
 @given(
     st.lists(st.lists(results, min_size=3, max_size=3), min_size=1, max_size=2),

@@ -22,7 +22,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboardX.record_writer import RecordWriter
 
 from tests.agents import Visitors
-from tests.checks import ROOT, assert_same, slow, start_script, tiers
+from tests.checks import ROOT, assert_same, extra, slow, start_script, tiers
 from tests.envs import GRAPH, MIXED, Counter, Sampler, box
 from vecrt import learning
 from vecrt.learning.runs.config import configured
@@ -178,6 +178,7 @@ EXACT = {
 }
 
 
+@extra
 @pytest.mark.parametrize("name", tiers(EXACT, "memory", "dqn"))
 def test_a_paused_or_terminated_run_ends_as_if_it_had_not_been(name, tmp_path):
     env, settings = EXACT[name]
@@ -311,6 +312,7 @@ def test_the_example_configs_train(path, tmp_path):
     assert "eval/mean_return" in rows_of(tmp_path)[0]
 
 
+@extra
 def test_each_counted_episode_has_one_video_with_all_its_frames(tmp_path):
     learning.train("CartPole-v1", tmp_path / "run", steps=1, **QUICK)
     evaluate = functools.partial(learning.evaluate, tmp_path / "run", 18, sample=True, max_steps=14)
@@ -356,6 +358,7 @@ def named(root, value):
     }
 
 
+@extra
 @pytest.mark.parametrize("name", tiers(EXPORTS, "box"))
 def test_the_exported_policy_acts_like_the_agent(name, tmp_path):
     observation_space, action_space, algo, hyperparameters = EXPORTS[name]

@@ -12,7 +12,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 import vecrt
-from tests.checks import IS_WINDOWS, assert_all_end, start_script
+from tests.checks import IS_WINDOWS, assert_all_end, extra, start_script
 from tests.envs import Counter, Scripted, Stubborn, counters, fail, fault
 
 
@@ -127,6 +127,7 @@ CALLER = """
 """
 
 
+@extra
 @pytest.mark.parametrize("end", ["interrupt", "kill", "forget"])
 def test_the_caller_ends_without_closing(tmp_path, context, end):
     (temporary := tmp_path / "temporary").mkdir()
@@ -165,6 +166,7 @@ def test_dropping_the_last_reference_ends_the_workers(make_envs, context):
     assert_all_end(pids)
 
 
+@extra
 def test_closed_vector_envs_hold_nothing(tmp_path, context):
     """A script, since it counts all the files, mappings and children of the process."""
     source = """

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 import vecrt
-from tests.checks import Interrupt, interrupted, without_core
+from tests.checks import Interrupt, extra, interrupted, without_core
 from tests.envs import counters, fault
 
 IDLE = np.zeros(4, int)
@@ -25,6 +25,7 @@ def assert_true(envs, observations):
     assert observations[:, 2].tolist() == list(envs.get_attr("t"))
 
 
+@extra
 @pytest.mark.parametrize(
     "call",
     [
@@ -49,6 +50,7 @@ def test_the_vector_env(path, call):
     assert line > 30
 
 
+@extra
 @pytest.mark.parametrize("call", ["send", "recv", "async_reset"])
 def test_the_pool(path, call):
     with vecrt.Pool(counters(4), batch_size=3, num_workers=2) as pool:
@@ -72,6 +74,7 @@ def test_the_pool(path, call):
     assert line > 30
 
 
+@extra
 @pytest.mark.parametrize("stride", [37, pytest.param(5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["raise", "kill"])
 def test_in_the_middle_of_a_restart(kind, stride, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from benchmarks.returns import TASKS
-from tests.checks import slow
+from tests.checks import extra, slow
 from tests.envs import MIXED
 from vecrt import learning
 from vecrt.learning.runs.folder import RunFolder
@@ -21,6 +21,7 @@ def score(folder, name, steps, episodes=32, seed=0, **hyperparameters):
     return learning.evaluate(folder, episodes, num_workers=0)["mean_return"]
 
 
+@extra
 @pytest.mark.parametrize(
     ("name", "steps", "episodes", "least", "hyperparameters"),
     [
@@ -48,6 +49,7 @@ def test_hopper_hops(tmp_path):
     assert RunFolder(tmp_path).read_checkpoint()["metrics"]["train/entropy"][-1] > 2.5
 
 
+@extra
 def test_dqn_learns(tmp_path):
     """On CartPole, since Acrobot's first reward takes tens of thousands of steps to find."""
     learning.train("CartPole-v1", tmp_path, algo="dqn", steps=10_000, **INLINE)
@@ -88,11 +90,13 @@ def echo(folder, steps, algo, hyperparameters, *arguments):
     return learning.evaluate(folder, 64, env=lambda: Echo(*arguments), num_workers=0)["mean_return"]
 
 
+@extra
 @pytest.mark.parametrize(("memory", "low", "high"), [("gru", 1, 1), ("lstm", 1, 1), (None, 0.3, 0.7)])
 def test_only_memory_can_recall(tmp_path, memory, low, high):
     assert low <= echo(tmp_path, 3000, "ppo", {"memory": memory}, spaces.Discrete(2), [0, 1], 3) <= high
 
 
+@extra
 def test_every_part_of_a_mixed_action_is_learned(tmp_path):
     space = spaces.Dict([(key, sub) for key, sub in MIXED.items() if key != "wide"])
     answers = [

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vecrt
-from tests.checks import needs_linux
+from tests.checks import extra, needs_linux
 
 pytestmark = needs_linux
 
@@ -39,6 +39,7 @@ moves = st.tuples(
 )
 
 
+@extra
 @given(st.lists(moves, min_size=15, max_size=40), st.integers(0, 2))
 def test_what_the_caller_keeps_never_changes(script, workers):
     kept, calls = [], np.ones(3, int)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import vecrt
-from tests.checks import ROOT, run_script, slow
+from tests.checks import ROOT, extra, run_script, slow
 
 
 def run(*command, **keywords):
@@ -17,6 +17,7 @@ def run(*command, **keywords):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@extra
 @pytest.mark.parametrize(
     ("source", "core"),
     [

@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import vecrt
 from tests.agents import Visitors
-from tests.checks import run_script
+from tests.checks import extra, run_script
 from tests.envs import GRAPH, MIXED, Counter, Sampler, Scripted, counters, fault
 from vecrt.batching.masks import read_masks
 from vecrt.learning import (
@@ -81,6 +81,7 @@ def test_merged_moments_equal_those_of_all_rows():
     np.testing.assert_allclose([merged.mean, merged.variance], [rows.mean(0), rows.var(0)])
 
 
+@extra
 def test_an_architecture_without_torch_learns(tmp_path):
     """A script, since torch and Ray must never have been imported."""
     source = """

@@ -11,7 +11,7 @@ from gymnasium.vector.utils import iterate
 
 import vecrt
 from tests.agents import ByHand, Visitors
-from tests.checks import assert_same
+from tests.checks import assert_same, extra
 from tests.envs import SPACES, Counter, Sampler
 
 modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
@@ -142,6 +142,7 @@ def joined(parts):
     return np.concatenate(parts)
 
 
+@extra
 @pytest.mark.parametrize(
     ("env_id", "workers", "kwargs"),
     [

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.checks import ROOT, assert_same, start_script
+from tests.checks import ROOT, assert_same, extra, start_script
 from tests.envs import Scripted, box
 from vecrt import learning
 from vecrt.cli.common import parse_pairs
@@ -138,6 +138,7 @@ def test_damage_is_named(run, name, damage, message):
         learning.evaluate(run, 1, num_workers=0)
 
 
+@extra
 def test_ctrl_c_saves_and_a_kill_in_mid_save_loses_nothing(run):
     source = """
         import os, signal, sys, vecrt.cli
@@ -183,6 +184,7 @@ class Countdown(gymnasium.Env):
         return np.zeros(4, np.float32), 0 if self.left else self.seed, not self.left, False, {}
 
 
+@extra
 def test_evaluation_plays_each_seed_once_to_its_end(run):
     result = learning.evaluate(run, 37, seed=100, env=Countdown)
     assert result["returns"] == list(range(100, 137))

@@ -12,11 +12,12 @@ from stable_baselines3.common.vec_env import SubprocVecEnv as Theirs
 
 import vecrt
 from tests.agents import Visitors
-from tests.checks import assert_same
+from tests.checks import assert_same, extra
 from tests.envs import Sampler, box, counters
 from vecrt.learning.sb3 import SubprocVecEnv
 
 
+@extra
 def test_ppo_ends_with_identical_weights():
     weights = []
     for kind in (functools.partial(Theirs, start_method="fork"), SubprocVecEnv):

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from tests.checks import slow
+from tests.checks import extra, slow
 from vecrt import learning
 from vecrt.learning.runs.folder import RunFolder
 
@@ -48,6 +48,7 @@ def normalized(tmp_path_factory):
     return out, last_metrics(Sign, out, wrappers=["NormalizeObservation"], **settings)
 
 
+@extra
 def test_an_evaluation_has_the_wrappers_moments_and_holds_them_still(normalized):
     out, metrics = normalized
     assert metrics["eval/mean_return"] == 1

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.checks import extra
 from tests.games import Knockout
 from tests.test_padding import Rotating
 from vecrt import learning
@@ -20,6 +21,7 @@ def header_of(run):
     return (run / "metrics.csv").read_text().splitlines()[0].split(",")
 
 
+@extra
 @pytest.mark.parametrize(
     ("algo", "extra"), [("ppo", {}), ("ppo", {"memory": "gru"}), ("dqn", {"learning_starts": 20})]
 )
@@ -32,6 +34,7 @@ def test_a_game_trains_and_resumes_with_legal_moves_alone(tmp_path, algo, extra)
     assert "eval/win_rate" in header_of(tmp_path)
 
 
+@extra
 def test_an_exact_resume_of_a_game_equals_one_run(tmp_path):
     whole = learning.train(Knockout, tmp_path / "whole", **SHORT)
     learning.train(Knockout, tmp_path / "parts", exact_resume=True, stop_after=60, **SHORT)
@@ -39,6 +42,7 @@ def test_an_exact_resume_of_a_game_equals_one_run(tmp_path):
     assert all(map(np.array_equal, whole.network.get_weights(), resumed.network.get_weights()))
 
 
+@extra
 def test_a_run_against_itself_wins_as_often_as_it_loses(tmp_path):
     learning.train(TICTACTOE, tmp_path, **SHORT)
     result = learning.evaluate(tmp_path, 6, opponent=tmp_path)
@@ -67,6 +71,7 @@ def test_a_win_is_the_highest_return():
     assert (result["wins"], result["draws"], result["losses"]) == (2, 1, 1)
 
 
+@extra
 def test_a_list_of_envs_reports_each_ones_return(tmp_path):
     learning.train(BOTH, tmp_path, pad=True, eval_every=1000, eval_episodes=1, **SHORT | {"steps": 1100})
     assert json.loads((tmp_path / "run.json").read_text())["env"] == BOTH

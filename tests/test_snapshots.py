@@ -19,7 +19,7 @@ from gymnasium.utils import EzPickle
 import vecrt
 from benchmarks.workloads import pong
 from tests.agents import Visitors
-from tests.checks import assert_same, run_script, tiers
+from tests.checks import assert_same, extra, run_script, tiers
 from tests.envs import SPACES, Counter, Legacy, Sampler, counters
 
 
@@ -235,6 +235,7 @@ def test_what_cannot_be_saved_or_restored_is_refused_and_changes_nothing():
         assert envs.restore([state], 2)[:, 2].tolist() == [1, 1, 0]
 
 
+@extra
 def test_atari_repeats_its_sticky_actions_and_shows_the_restored_screen():
     with vecrt.make_vec("ale_py:ALE/Breakout-v5", 2, obs_type="ram", render_mode="rgb_array") as envs:
         envs.reset(seed=0)
@@ -421,6 +422,7 @@ def test_a_restart_brings_back_the_attributes_that_the_env_had_after_a_restore(k
     assert restored == (((1, 1), (1e-9, 1e-9)) if kind is Counter else ((5, 5), (1e-9, 0)))
 
 
+@extra
 def test_the_check_passes_an_exact_env_and_names_what_differs_in_another():
     class Forgetful(Hooked):
         def restore_state(self, state):

@@ -1,6 +1,8 @@
 from benchmarks.soak import soak
+from tests.checks import extra
 
 
+@extra
 def test_random_kills_give_no_wrong_value_and_leak_nothing(context):
     result = soak(kills=30, seed=1, context=context)
     assert result.flagged == result.kills == 30

@@ -14,11 +14,12 @@ import threadpoolctl
 from gymnasium import spaces
 
 import vecrt
-from tests.checks import IS_WINDOWS, ROOT, assert_all_end, run_script
+from tests.checks import IS_WINDOWS, ROOT, assert_all_end, extra, run_script
 from tests.envs import Counter, Scripted, counters
 from vecrt.system import native
 
 
+@extra
 def test_threaded_torch_in_the_caller_and_the_env(tmp_path):
     """A script, since the workers of later tests would be forked from a caller with torch's threads."""
     pytest.importorskip("torch")
@@ -110,6 +111,7 @@ def test_waiting_envs_that_share_a_worker_get_one_warning(workers, pause, expect
     assert ["num_workers" in str(warning.message) for warning in caught] == [True] * expected
 
 
+@extra
 def test_observations_larger_than_dev_shm():
     """A script, since it needs a mount namespace with a small /dev/shm."""
     if subprocess.run("unshare --mount true", shell=True, capture_output=True).returncode:

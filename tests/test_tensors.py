@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 from torch_geometric.data import Batch
 
 import vecrt
-from tests.checks import assert_same, modes, run_script
+from tests.checks import assert_same, extra, modes, run_script
 from tests.envs import GRAPH, Sampler, Scripted, box, counters, fault
 from vecrt.batching.arrays import map_tree
 from vecrt.learning import Collector
@@ -55,6 +55,7 @@ def test_steps_equal_syncs_and_stay_valid(device, mode):
         assert_same((*on_host(result[:4], device), result[4]), expected)
 
 
+@extra
 def test_large_batches_stay_valid_while_the_device_is_busy(device):
     frames = [np.full((1024, 1024), value, np.uint8) for value in range(12)]
     make = functools.partial(Scripted, spaces.Box(0, 255, (1024, 1024), np.uint8), frames)

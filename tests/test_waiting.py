@@ -16,7 +16,7 @@ import pytest
 from gymnasium import spaces
 
 import vecrt
-from tests.checks import assert_same, needs_fork, needs_linux
+from tests.checks import assert_same, extra, needs_fork, needs_linux
 from tests.envs import Counter, counters
 from tests.waiting import AsyncShell, Awaited, Shell, concurrently, shells
 
@@ -446,6 +446,7 @@ def test_a_rebuilt_async_env_leaves_no_task_of_its_own_and_ends_no_shared_one():
         assert envs.call("tasks") == (["heart", "shared"],)
 
 
+@extra
 @needs_linux
 def test_the_child_of_a_rebuilt_async_env_holds_up_no_neighbour():
     class Parent(AsyncShell):

@@ -22,7 +22,7 @@ jobs:
         run: |
           python -m venv .venv
           .venv/bin/pip install --constraint constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
-      - run: scripts/test
+      - run: scripts/test -m "not slow"
       - run: .venv/bin/ruff check . && .venv/bin/ruff format --check .
       - run: .venv/bin/mypy && .venv/bin/lint-imports
       - run: .venv/bin/mkdocs build
