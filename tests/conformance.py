@@ -21,7 +21,7 @@ ACTION_SPACES = {
 
 
 class Picker(Sampler):
-    """Observes one of `samples` at random. Drawing each anew from a large space takes most of a test's time."""
+    """Observes one of `samples` at random. Drawing each anew would take most of a test's time."""
 
     def __init__(self, space, samples):
         super().__init__(space)

@@ -23,10 +23,10 @@ def header_of(run):
 
 @extra
 @pytest.mark.parametrize(
-    ("algo", "extra"), [("ppo", {}), ("ppo", {"memory": "gru"}), ("dqn", {"learning_starts": 20})]
+    ("algo", "own"), [("ppo", {}), ("ppo", {"memory": "gru"}), ("dqn", {"learning_starts": 20})]
 )
-def test_a_game_trains_and_resumes_with_legal_moves_alone(tmp_path, algo, extra):
-    settings = SHORT | {"algo": algo, "hyperparameters": {"rollout_steps": 32, **extra}}
+def test_a_game_trains_and_resumes_with_legal_moves_alone(tmp_path, algo, own):
+    settings = SHORT | {"algo": algo, "hyperparameters": {"rollout_steps": 32, **own}}
     learning.train(Knockout, tmp_path, eval_every=100, eval_episodes=3, **settings)
     learning.train(Knockout, tmp_path, **settings | {"steps": 300}, resume=True)
     result = learning.evaluate(tmp_path, 7, best=True)
