@@ -115,11 +115,8 @@ def test_state_lasts_until_a_row_is_reset_or_moved_without_the_policy(way):
         envs.reset(mask=np.array([True, False, False]))
         envs.step([0] * 3, mask=np.array([False, True, False]))
         rollout = envs.rollout(Age(), 2, **way)
-        assert rollout.first_state.tolist() == [0, 0, 2] and rollout.starts[0].tolist() == [
-            True,
-            False,
-            False,
-        ]
+        assert rollout.first_state.tolist() == [0, 0, 2]
+        assert rollout.starts[0].tolist() == [True, False, False]
         assert envs.step([0] * 3)[0][:, 2].tolist() == [3, 6, 5]
 
 

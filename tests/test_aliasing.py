@@ -108,20 +108,10 @@ def make_parts(kind, earlier, number, layer):
 
 
 KINDS = (
-    "array slice reversed element broadcast bytes objects list deque dict holder constant closures".split()
-)
-KINDS += [
-    "attributes",
-    "variables",
-    "record",
-    "subclass",
-    "proxy",
-    "second name",
-    "view of a constant",
-    "reader",
-    "method",
-    "generator",
-]
+    "array, slice, reversed, element, broadcast, bytes, objects, list, deque, dict, holder, constant, "
+    "closures, attributes, variables, record, subclass, proxy, second name, view of a constant, reader, "
+    "method, generator"
+).split(", ")
 
 
 def change(part, amount):

@@ -381,11 +381,7 @@ def test_a_spec_from_either_library_builds_the_same_envs(library):
     )
     with vecrt.make_vec(first.spec) as again:
         assert again.get_attr("_max_episode_steps") == (5, 5, 5)
-        assert again.get_attr("episode_count") == (
-            0,
-            0,
-            0,
-        )
+        assert again.get_attr("episode_count") == (0, 0, 0)
         assert again.spec.id == "CartPole-v1"
         assert again.processes == []
     first.close()

@@ -124,9 +124,11 @@ class Constant(Replays):
 
 @pytest.mark.parametrize("steps", [2000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_steps_leak_no_reference(steps):
+    observation, _, _, _, info = Constant.result
     watched = [
         Constant.result,
-        *Constant.result[::4],
+        observation,
+        info,
         USUAL["g"],
         NODES,
         GOOD,

@@ -83,9 +83,8 @@ def test_the_tutorials_commands_run(tmp_path):
 )
 def test_an_example_runs(name, tmp_path):
     arguments, pattern = EXAMPLES[name]
-    assert re.search(pattern, out := run([sys.executable, "-m", f"examples.{name}", *arguments], tmp_path)), (
-        out
-    )
+    out = run([sys.executable, "-m", f"examples.{name}", *arguments], tmp_path)
+    assert re.search(pattern, out), out
 
 
 def test_links_lead_to_files_and_headings():
@@ -95,10 +94,8 @@ def test_links_lead_to_files_and_headings():
             assert path.exists(), f"{page.name} links to {target}"
             if heading:
                 titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
-                assert heading in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], (
-                    page.name,
-                    heading,
-                )
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert heading in anchors, f"{page.name} links to #{heading}"
 
 
 @pytest.mark.parametrize("name", ["vecrt", "vecrt.learning", "vecrt.cluster"])
