@@ -23,19 +23,30 @@ def envs(make_envs, context):
         yield envs
 
 
-def error_of(kind, function, *args, _seconds=2, **kwargs):
-    """Return the text of the error that must come within 2 seconds, or more where a new Python must start."""
+def text_of(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", [])])
+
+
+def error_of(kind, function, *args, **kwargs):
+    """Return the text of the error, which must come within 2 seconds."""
     started = time.monotonic()
     with pytest.raises(kind) as caught:
         function(*args, **kwargs)
-    assert time.monotonic() - started < _seconds
-    return "\n".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+    assert time.monotonic() - started < 2
+    return text_of(caught.value)
 
 
-def test_a_constructor_raises(make_envs, envs, context):
+def test_a_constructor_raises(make_envs, envs, context, tmp_path):
+    def make_broken_env():
+        (tmp_path / "failed_at").write_text(str(time.time()))
+        fail("raise")
+
     before = set(psutil.Process().children(recursive=True))
-    fns = [Counter, Counter, lambda: fail("raise")]
-    text = error_of(ZeroDivisionError, make_envs, fns, context=context, _seconds=2 + 8 * IS_WINDOWS)
+    with pytest.raises(ZeroDivisionError) as caught:
+        make_envs([Counter, Counter, make_broken_env], context=context)
+    seconds_since_failure = time.time() - float((tmp_path / "failed_at").read_text())
+    assert seconds_since_failure < (10 if IS_WINDOWS else 2)  # There the other workers may still be starting.
+    text = text_of(caught.value)
     assert "env 2" in text
     assert "in fail" in text
     assert set(psutil.Process().children(recursive=True)) <= before
