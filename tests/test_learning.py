@@ -11,6 +11,8 @@ from tests.envs import MIXED
 from vecrt import learning
 from vecrt.learning.runs.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
 INLINE = {"vector_kwargs": {"num_workers": 0}}
 
 

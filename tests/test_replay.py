@@ -70,6 +70,7 @@ def stacked(length):
 
 @pytest.mark.parametrize(("length", "most_frames_a_step"), [(200, 1.3), (3, 3)])
 @slow
+@pytest.mark.usefixtures("one_torch_thread")
 def test_a_stack_keeps_each_frame_once(length, most_frames_a_step):
     replay = filled(SyncVectorEnv([functools.partial(stacked, length)] * 2), 100, buffer_size=1000)
     drawn = draw(replay, return_steps=1)
