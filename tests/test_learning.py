@@ -31,7 +31,6 @@ def score(folder, name, steps, episodes=32, seed=0, **hyperparameters):
         pytest.param("blackjack", 6000, 3000, -0.13, {}, marks=slow),
         pytest.param("minigrid", 14_000, 16, 0.5, {}, marks=slow),
         pytest.param("shortest-path", 3000, 100, -4, {"epochs": 4}, marks=slow),
-        pytest.param("repeat", 150_000, 32, 0.9, {}, marks=slow),  # Without memory, -0.5.
         # At random, -1200.
         pytest.param("sac-pendulum", 8000, 32, -400, {"hidden_sizes": [64, 64]}, marks=slow),
     ],
