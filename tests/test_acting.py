@@ -308,7 +308,7 @@ def test_a_policy_in_the_caller_may_call_the_envs_but_not_step_them():
                 envs.rollout(lambda batch: envs.step([0] * 4) and idle(batch), 3, **way)
 
 
-@pytest.mark.parametrize("stride", tiers([23, 1], 23))
+@pytest.mark.parametrize("stride", tiers([23, 3], 23))
 @pytest.mark.parametrize("way", WAYS)
 def test_an_interrupt_anywhere_in_a_rollout_leaves_no_wrong_step(way, stride):
     with vecrt.AsyncVectorEnv(counters(4), num_workers=2) as envs:

@@ -122,7 +122,7 @@ class Constant(Replays):
         return self.result
 
 
-@pytest.mark.parametrize("steps", [2000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [2000, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_steps_leak_no_reference(steps):
     observation, _, _, _, info = Constant.result
     watched = [

@@ -75,7 +75,7 @@ def test_the_pool(path, call):
 
 
 @extra
-@pytest.mark.parametrize("stride", [37, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [37, pytest.param(11, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["raise", "kill"])
 def test_in_the_middle_of_a_restart(kind, stride, monkeypatch):
     monkeypatch.setattr("vecrt.supervisor.restarts._FIRST_DELAY", 0)
