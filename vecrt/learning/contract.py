@@ -333,4 +333,5 @@ def _expect(holds: object, rule: str) -> None:
 def _rows_of(targets: _Targets, rows: np.ndarray) -> _Targets:
     """A field that is None or a single number holds for all rows."""
     fields: Sequence[Any] = targets
-    return targets._make([field[rows] if np.ndim(field) else field for field in fields])
+    taken = [field[rows] if np.ndim(field) else field for field in fields]
+    return type(targets)(*taken)
