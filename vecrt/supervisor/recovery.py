@@ -94,10 +94,8 @@ class Recovery:
             state.has_results = True
 
     def note_sent(self, lane: int, order: Order) -> None:
-        board = self.board
-        if self.keeper is not None and board is not None and order.observes:
-            envs = self._lanes.envs_of(lane, order.is_half)
-            self.keeper.note_sent([env for env in envs if board.tasks[env]])
+        if self.keeper is not None and self.board is not None and order.observes:
+            self.keeper.note_sent(self._envs_with_tasks(self.board, lane, order))
 
     def note_final_failure(self, lane: int, order: Order) -> None:
         """The lane's order has failed for good."""
@@ -126,10 +124,9 @@ class Recovery:
         report = bytes(message)
         edges = board.plan.edges
         row = 0
-        for env in self._lanes.envs_of(lane, order.is_half):
-            if board.tasks[env]:
-                self.histories[env].ragged = report, row
-                row += edges[env + 1] - edges[env]
+        for env in self._envs_with_tasks(board, lane, order):
+            self.histories[env].ragged = report, row
+            row += edges[env + 1] - edges[env]
 
     def read_failure(self, lane: int, reply: Reply) -> Diagnosis:
         if not reply.loss:
@@ -222,7 +219,7 @@ class Recovery:
             return order
         if notice := restarts.take_lost_calls_notice([self.histories[env] for env in envs]):
             restarts.logger.warning("rebuilding %s. %s", name_envs(envs), notice)
-        moving = self._envs_with_tasks(board, worker)
+        moving = self._envs_owing_results(board, worker)
         replacements = {}
         opened: dict[bytes, list[Any]] = {}  # Envs share their replies, and each is unpacked once.
         for env in envs:
@@ -233,11 +230,14 @@ class Recovery:
         rebuild = request("rebuild", board.plan, replacements, delay, state.journal, order.message, is_first)
         return order._replace(message=rebuild.message)
 
-    def _envs_with_tasks(self, board: Board, worker: int) -> set[int]:
+    def _envs_owing_results(self, board: Board, worker: int) -> set[int]:
         """Those whose results a pending order has yet to deliver."""
         found: set[int] = set()
         for lane, order in self._pending.items():
             if order.observes and self._lanes.worker_of(lane) == worker:
-                envs = self._lanes.envs_of(lane, order.is_half)
-                found.update(env for env in envs if board.tasks[env])
+                found.update(self._envs_with_tasks(board, lane, order))
         return found
+
+    def _envs_with_tasks(self, board: Board, lane: int, order: Order) -> list[int]:
+        """The envs that a lane's order covers, without those that it skips."""
+        return [env for env in self._lanes.envs_of(lane, order.is_half) if board.tasks[env]]

@@ -134,7 +134,7 @@ class Supervisor:
         return not (self.activity or self.needs_reset or self._pending)
 
     def _start_over(self) -> None:
-        """After an interrupt the books may be half kept, so take from the backend what is still owed."""
+        """An interrupt may have left `_pending` wrong, so ask the backend which lanes owe a reply."""
         self.needs_reset = "a call was interrupted"
         self.activity = None
         self._replies = {}
