@@ -85,7 +85,7 @@ enum { END_BYTES = 32 };   /* A draw changes this many at one end of a generator
 
 typedef struct {
     HEAD PyObject *memories; /* Pairs of live bytes, and a copy of those for each owner. */
-    PyObject *random_attributes, *folder;
+    PyObject *random_attributes, *folder, *get_bit_generator, *bit_generator;
     npy_intp *cells, count;
     npy_bool *is_unusual;
 } Switch;

@@ -7,12 +7,21 @@ static bool ends_differ(const char *first, const char *second, size_t size) {
     return memcmp(first, second, END_BYTES) || memcmp(first + last, second + last, END_BYTES);
 }
 
+static bool has_usual_bit_generator(Switch *self) {
+    PyObject *present = PyObject_CallNoArgs(self->get_bit_generator);
+    bool is_usual = present == self->bit_generator;
+    if (!present) PyErr_Clear(); /* Python asks again, and raises it. */
+    Py_XDECREF(present);
+    return is_usual;
+}
+
 /* Returns false if Python has to do it. */
 bool switch_owner(Switch *self, npy_intp owner) {
     npy_intp old = self->cells[OWNER], count = PyList_GET_SIZE(self->memories);
     if (old == owner) return true;
     if (self->cells[ALERT] || self->is_unusual[old] || self->is_unusual[owner]) return false;
     if (PyDict_GET_SIZE(self->random_attributes)) return false; /* It may hold a spare normal number. */
+    if (!has_usual_bit_generator(self)) return false;
     for (npy_intp i = 0; i < count; i++) {
         PyObject *pair = PyList_GET_ITEM(self->memories, i);
         size_t size = (size_t)PyArray_DIM(ARRAY(ITEM(pair, 0)), 0);
@@ -49,9 +58,9 @@ static PyObject *switch_check_folder(Switch *self, PyObject *Py_UNUSED(unused)) 
 static PyObject *switch_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Switch *self = create(type, args);
     PyArrayObject *cells, *is_unusual;
-    if (!self || !PyArg_ParseTuple(args, "O!O!O!O!S", &PyList_Type, &self->memories, &PyArray_Type, &cells,
+    if (!self || !PyArg_ParseTuple(args, "O!O!O!O!SOO", &PyList_Type, &self->memories, &PyArray_Type, &cells,
                                    &PyArray_Type, &is_unusual, &PyDict_Type, &self->random_attributes,
-                                   &self->folder)) {
+                                   &self->folder, &self->get_bit_generator, &self->bit_generator)) {
         Py_XDECREF(self);
         return NULL;
     }

@@ -149,6 +149,30 @@ def test_a_caller_with_another_bit_generator():
     assert_same(*found)
 
 
+class Reseeding(Counter):
+    """Replaces NumPy's global bit generator in the step whose action is not 0."""
+
+    def step(self, action):
+        if action:
+            np.random.set_bit_generator(np.random.PCG64(7))
+        return *super().step(0)[:4], {"draw": np.random.random()}
+
+
+@needs_fork
+@pytest.mark.parametrize("path", [contextlib.nullcontext, without_core], ids=["core", "python"])
+def test_an_env_that_replaces_the_bit_generator_in_a_step_keeps_it_to_itself(path):
+    def run(workers):
+        seed_caller(0)
+        with path(), vecrt.AsyncVectorEnv([Reseeding] * 2, num_workers=workers, context="fork") as envs:
+            envs.reset()
+            script = [[0, 0]] * 3 + [[1, 0]] + [[0, 0]] * 2
+            return np.array([envs.step(actions)[4]["draw"] for actions in script])
+
+    together = run(workers=1)
+    assert_same(together[3:, 0], np.random.Generator(np.random.PCG64(7)).random(3))
+    assert_same(together, run(workers=2))
+
+
 @pytest.mark.slow
 def test_an_env_that_is_the_first_to_import_torch(tmp_path):
     pytest.importorskip("torch")

@@ -16,6 +16,8 @@ class Signals:
     def answer(self, lane: int, word: int, /) -> None: ...
 
 class Switch:
+    """`worker/switch.py` describes it, and has the same in Python."""
+
     def __init__(
         self,
         memories: list[tuple[np.ndarray, np.ndarray]],
@@ -23,6 +25,8 @@ class Switch:
         is_unusual: np.ndarray,
         random_attributes: dict[str, Any],
         folder: bytes,
+        get_bit_generator: Callable[[], Any],
+        bit_generator: Any,
         /,
     ) -> None: ...
     def to(self, owner: int, /) -> bool: ...
@@ -44,7 +48,7 @@ class Stepper:
         running: object,
         ended: object,
         step_resets: bool,
-        switch: Switch | None,
+        switch: object,  # Only the core's own `Switch` is used.
         /,
     ) -> None: ...
     def run(

@@ -20,9 +20,7 @@ from vecrt.batching.compiled import core
 from vecrt.system.offspring import Family
 from vecrt.worker import randomness
 from vecrt.worker.randomness import PYTHON, TORCH, GlobalGenerator, Streams
-
-OWNER, ALERT = range(2)  # The cells that the core shares. After an alert, the next switch is made in Python.
-_NOBODY = -1  # The owner during a switch, which Ctrl-C may interrupt.
+from vecrt.worker.switch import ALERT, NOBODY, OWNER, Switch
 
 _SPAWNS = (
     "subprocess.Popen",
@@ -58,7 +56,7 @@ class Surroundings:
             whose generators are left as they are.
 
     Attributes:
-        switch: The core's way between two owners that have the usual settings, which copies memory alone.
+        switch: The quick way between two owners that have the usual settings, which copies memory alone.
     """
 
     def __init__(self, span: range, streams: Streams, family: Family | None) -> None:
@@ -76,7 +74,7 @@ class Surroundings:
         self._thread = threading.get_ident()
         self._has_seen_torch = randomness.has_torch()
         self._homes: list[str | None] = [None] * len(span)
-        self.switch: core.Switch | None = None
+        self.switch: core.Switch | Switch | None = None
 
     def start(self, generation: int, load_prologue: Callable[[], Callable[[], Any] | None]) -> None:
         """Run the prologue as the host. The envs start in its folder, and their streams follow its seeds."""
@@ -95,11 +93,16 @@ class Surroundings:
         self._usual = self._read_settings()._replace(spare_normal=None)
         self._settings = [self._usual] * (self.host + 1)
         self._adopt_generators()
-        if core:
-            folder = os.fsencode(self._usual.folder or "")
-            self.switch = core.Switch(
-                self._memories, self._cells, self._is_unusual, vars(PYTHON.instance), folder
-            )
+        make_switch = core.Switch if core else Switch
+        self.switch = make_switch(
+            self._memories,
+            self._cells,
+            self._is_unusual,
+            vars(PYTHON.instance),
+            os.fsencode(self._usual.folder or ""),
+            get_bit_generator,
+            self._usual.bit_generator,
+        )
 
     def begin_env(self, index: int, generation: int) -> None:
         """Enter the surroundings of an env that is about to be built. `generation` counts its restarts."""
@@ -144,12 +147,12 @@ class Surroundings:
             return _folder() != self._usual.folder
         owner = self._cells[OWNER]
         folders = {each.folder for index, each in enumerate(self._settings[: self.host]) if index != owner}
-        if owner not in (self.host, _NOBODY):
+        if owner not in (self.host, NOBODY):
             folders.add(_folder())
         return len(folders) > 1
 
     def _tag(self, owner: int, is_exact: bool) -> None:
-        """The core switches without tagging, so it may only do that while the tag is the worker's."""
+        """The quick switch does not tag, so it may only be used while the tag is the worker's."""
         assert self._family is not None
         if is_exact and owner != self.host:
             self._family.tag(self._span[owner], is_env=True)
@@ -166,12 +169,12 @@ class Surroundings:
         present = self._read_settings()
         if old == self.host:
             randomness.note_seeding(PYTHON)
-        if old != _NOBODY:
+        if old != NOBODY:
             self._settings[old] = present
             self._is_unusual[old] = present != self._usual
             for live, copies in self._memories:
                 copies[old] = live
-        self._cells[:] = _NOBODY, 1
+        self._cells[:] = NOBODY, 1
         self._write_settings(self._settings[owner], present)
         for live, copies in self._memories:
             live[:] = copies[owner]
@@ -232,7 +235,7 @@ class Surroundings:
                 TORCH.seed(self._streams.number(TORCH, self._keys[owner]))
         elif event in _SPAWNS and self._family:
             self._family.note_children()
-            is_owners = threading.get_ident() == self._thread and owner not in (self.host, _NOBODY)
+            is_owners = threading.get_ident() == self._thread and owner not in (self.host, NOBODY)
             self._tag(owner, is_exact=is_owners)
 
     def save(self) -> dict[str, Any]:
