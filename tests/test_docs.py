@@ -53,7 +53,8 @@ def blocks_of(page, language="python"):
 
 
 def run(command, folder):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    # While other tests have the other cores, torch's threads would wait for each other most of the time.
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
