@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import random
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 import vecrt
-from tests.checks import assert_same, needs_fork, needs_linux, run_script, without_core
+from tests.checks import assert_same, interrupted, needs_fork, needs_linux, run_script, without_core
 from tests.envs import Counter, Legacy, Scripted, fault, seed_caller
 from vecrt.worker import randomness
 
@@ -231,6 +232,22 @@ def test_each_env_keeps_the_folder_that_it_moved_to(tmp_path, monkeypatch, worke
     assert seen == [["a", "home", "home"]] * 2 + [["a", "b", "home"]] * 2
     assert len(list(tmp_path.glob("*/closed"))) == 3
     assert Path.cwd() == home
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, without_core], ids=["core", "python"])
+def test_after_an_interrupt_at_any_line_the_caller_has_its_own_generators_and_folder(tmp_path, path):
+    def surroundings():
+        return Path.cwd(), [generator.get_state() for generator in randomness.loaded_generators()]
+
+    fns = [functools.partial(Walker, tmp_path), functools.partial(Walker, tmp_path, is_late=True)]
+    with path(), vecrt.AsyncVectorEnv(fns, num_workers=0) as envs:
+        before = surroundings()
+        for line in itertools.count():
+            envs.reset()
+            if not interrupted(lambda: envs.step([0, 0]), line):
+                break
+            assert_same(surroundings(), before)
+    assert line > 50
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows does not delete a working folder")

@@ -47,17 +47,24 @@ class InlineWorker:
 
     def collect(self, timeout: float) -> dict[int, int]:
         """Carry out an order, and return the words of the replies by lane. Only async envs may give none."""
-        group = self._server.group
+        surroundings = self._server.group.surroundings
         try:
-            if group.executor is None:
-                lane = next(iter(self._orders))
-                return {lane: self._server.handle(lane, self._orders.pop(lane))}
-            for lane in list(self._orders):
-                self._unanswered.add(lane)
-                self._server.receive(lane, self._orders.pop(lane), functools.partial(self._answer, lane))
-            group.executor.wait_until(lambda: self._answers or self._is_woken, timeout)
-        finally:
-            group.surroundings.enter_to_step(group.surroundings.host)
+            answers = self._work(timeout)
+            surroundings.enter_to_step(surroundings.host)
+        except BaseException:  # Not `finally`, since Ctrl-C may also come during the switch above.
+            surroundings.enter_to_step(surroundings.host)
+            raise
+        return answers
+
+    def _work(self, timeout: float) -> dict[int, int]:
+        executor = self._server.group.executor
+        if executor is None:
+            lane = next(iter(self._orders))
+            return {lane: self._server.handle(lane, self._orders.pop(lane))}
+        for lane in list(self._orders):
+            self._unanswered.add(lane)
+            self._server.receive(lane, self._orders.pop(lane), functools.partial(self._answer, lane))
+        executor.wait_until(lambda: self._answers or self._is_woken, timeout)
         answers, self._answers, self._is_woken = self._answers, {}, False
         self._unanswered -= answers.keys()
         return answers
