@@ -174,6 +174,13 @@ def test_an_env_that_replaces_the_bit_generator_in_a_step_keeps_it_to_itself(pat
     assert_same(together, run(workers=2))
 
 
+def test_an_env_on_a_thread_may_not_replace_the_bit_generator():
+    with vecrt.AsyncVectorEnv([Reseeding] * 2, threads_per_worker=2) as envs:
+        envs.reset()
+        with pytest.raises(RuntimeError, match="cannot replace NumPy's global bit generator"):
+            envs.step([1, 0])
+
+
 @pytest.mark.slow
 def test_an_env_that_is_the_first_to_import_torch(tmp_path):
     pytest.importorskip("torch")

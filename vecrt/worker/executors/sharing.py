@@ -43,6 +43,11 @@ class _OwnGenerators:
         return self._made[library]
 
     def call(self, function: "PerEnvFunction", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function.name == "set_bit_generator":
+            raise RuntimeError(
+                "envs on threads cannot replace NumPy's global bit generator. Give the env a generator of "
+                f"its own, such as `self.np_random`. Or: {_ADVICE}"
+            )
         if function.name in _SEEDING:
             self.is_seeded = True
         if function.library == TORCH.name:  # Seeding it is harmless, as long as nobody draws from it.
@@ -86,6 +91,7 @@ def replace_functions(with_torch: bool) -> None:
     """In every module that has one, since many are written with `from random import choice`."""
     names = [(PYTHON.name, name) for name in random.__all__ if hasattr(random.Random, name)]
     names += [(NUMPY.name, name) for name in np.random.__all__ if hasattr(np.random.RandomState, name)]
+    names.append((NUMPY.name, "set_bit_generator"))
     if with_torch and hasattr(sys.modules.get("torch"), "manual_seed"):
         names.append((TORCH.name, "manual_seed"))
     stand_ins = {}
