@@ -309,6 +309,28 @@ def test_what_belongs_to_one_env_is_not_shared_after_a_restore():
         assert envs.step([0, 0])[0].tolist() == [[99, 1, 1]] * 2
 
 
+class OnTheGlobalStream(Counter):
+    def __init__(self, bit_generator):
+        super().__init__()
+        if bit_generator:
+            np.random.set_bit_generator(bit_generator(0))
+        self.generator = np.random.Generator(np.random.get_bit_generator())
+
+    def step(self, action):
+        return *super().step(action)[:4], {"draws": np.array([self.generator.random(), np.random.random()])}
+
+
+@pytest.mark.parametrize("bit_generator", [None, np.random.PCG64])
+def test_a_generator_on_the_global_stream_stays_on_it(bit_generator):
+    factories = [lambda: OnTheGlobalStream(bit_generator), lambda: OnTheGlobalStream(None)]
+    with vecrt.AsyncVectorEnv(factories, num_workers=1) as envs:
+        envs.reset()
+        states = envs.snapshot([0])
+        expected = [envs.step([0, 0])[4]["draws"][0].tolist() for _ in range(3)]
+        envs.restore(states * 2)
+        assert [envs.step([0, 0])[4]["draws"].tolist() for _ in range(3)] == [[each] * 2 for each in expected]
+
+
 def test_shared_memory_stays_shared(context):
     library = multiprocessing.get_context("spawn")
     level = library.Value("d", 0.0)

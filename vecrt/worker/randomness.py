@@ -32,6 +32,13 @@ def _object_memory(value: Any) -> np.ndarray:
     return _memory(id(value), type(value).__basicsize__)
 
 
+def global_bit_generator(kind: str) -> Any:
+    """NumPy's, which is first replaced if its class is not `kind`. Stored snapshots name this function."""
+    if type(get_bit_generator()).__name__ != kind:
+        set_bit_generator(getattr(np.random, kind)())
+    return get_bit_generator()
+
+
 class GlobalGenerator:
     """The global generator of one library.
 
@@ -73,8 +80,7 @@ class NumPyGenerator(GlobalGenerator):
         return np.random.get_state(legacy=False)
 
     def set_state(self, state: Any) -> None:
-        if type(get_bit_generator()).__name__ != state["bit_generator"]:
-            set_bit_generator(getattr(np.random, state["bit_generator"])())
+        global_bit_generator(state["bit_generator"])
         np.random.set_state(state)
 
     def seed(self, number: int) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from vecrt.batching import pickling, readings
 from vecrt.batching.pickling import Recipe
+from vecrt.worker import randomness
 from vecrt.worker.snapshots import atari, contents, loading, outside, paths, physics, surfaces
 from vecrt.worker.snapshots.loading import CONTEXT
 from vecrt.worker.snapshots.outside import Address, Outside
@@ -66,6 +67,8 @@ class Saver(pickling.Pickler):
             self._stand_ins[id(vars(layer))] = Recipe(vars, (layer,))
         for module in ("math", "numpy"):  # A list finds NaN only by identity.
             self._stand_ins[id(sys.modules[module].nan)] = Recipe(pkgutil.resolve_name, (f"{module}:nan",))
+        self._global_bits = bits = np.random.get_bit_generator()
+        self._stand_ins[id(bits)] = Recipe(randomness.global_bit_generator, (type(bits).__name__,))
         if torch := sys.modules.get("torch"):
             self._stand_ins[id(torch.default_generator)] = Recipe(
                 pkgutil.resolve_name, ("torch:default_generator",)
@@ -151,6 +154,8 @@ class Saver(pickling.Pickler):
             return self._views.reduce_array(value)
         if isinstance(value, np.void) and isinstance(value.base, np.ndarray):
             return self._views.reduce_record(value)
+        if kind is np.random.Generator and value.bit_generator is self._global_bits:
+            return kind, (self._global_bits,)  # NumPy 1 would pickle the state alone.
         if self._is_resident(value):
             return self._reduce_resident(value)
         package = paths.package_of(kind)
