@@ -203,6 +203,35 @@ def test_an_env_that_is_the_first_to_import_torch(tmp_path):
     assert run_script(tmp_path, source) == ""
 
 
+@pytest.mark.slow
+def test_a_restore_repeats_the_draws_of_an_env_that_imports_torch_in_a_step(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import vecrt
+        from tests.envs import Counter
+        class Late(Counter):
+            def step(self, action):
+                import torch
+                return *super().step(action)[:4], {"draw": torch.rand(1).item()}
+        def draws(envs):
+            return envs.step([0, 0])[4]["draw"].tolist()
+        with vecrt.AsyncVectorEnv([Late] * 2, num_workers=1) as envs:
+            envs.reset()
+            before_torch = envs.snapshot()
+            first = draws(envs)
+            with_torch = envs.snapshot()
+            second = draws(envs)
+            envs.restore(before_torch)
+            assert draws(envs) == first
+        for states, expected in ((before_torch, first), (with_torch, second)):
+            with vecrt.AsyncVectorEnv([Late] * 2, num_workers=1) as without_torch:
+                without_torch.reset()
+                without_torch.restore(states[::-1])
+                assert draws(without_torch) == expected[::-1]
+    """
+    assert run_script(tmp_path, source) == ""
+
+
 class Walker(Scripted):
     """Moves into a folder of its own when it is built, or else in its third step."""
 

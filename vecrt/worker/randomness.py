@@ -189,6 +189,11 @@ class TorchGenerator(GlobalGenerator):
     def seed(self, number: int) -> None:
         sys.modules["torch"].default_generator.manual_seed(number)
 
+    @staticmethod
+    @functools.lru_cache(64)
+    def state_after_seeding(number: int) -> bytes:
+        return sys.modules["torch"].Generator().manual_seed(number).get_state().numpy().tobytes()
+
     def find_memory(self) -> list[np.ndarray]:
         offset = self._find_state()
         if offset < 0:

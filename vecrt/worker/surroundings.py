@@ -5,6 +5,7 @@ process. An owner keeps them until another is entered, so an env that is alone i
 """
 
 import contextlib
+import importlib
 import os
 import sys
 import tempfile
@@ -70,6 +71,7 @@ class Surroundings:
         self._generators: list[GlobalGenerator] = []
         self._without_memory: list[GlobalGenerator] = []
         self._keys: list[tuple[int, ...]] = [()] * (len(span) + 1)  # Of each owner's streams.
+        self._torch_seeds: dict[int, int] = {}  # From restored snapshots, in place of the owners' streams.
         self._settings: list[_Settings] = []
         self._thread = threading.get_ident()
         self._has_seen_torch = randomness.has_torch()
@@ -108,6 +110,7 @@ class Surroundings:
         """Enter the surroundings of an env that is about to be built. `generation` counts its restarts."""
         self.enter(self.host)
         self._keys[index] = (self._span[index], generation)
+        self._torch_seeds.pop(index, None)
         self._settings[index] = self._usual
         self.enter(index)
         for generator in self._generators:
@@ -217,8 +220,13 @@ class Surroundings:
             if others:
                 generator.set_state(kept)
 
+    def _first_seed(self, generator: GlobalGenerator, owner: int) -> int:
+        if generator is TORCH and owner in self._torch_seeds:
+            return self._torch_seeds[owner]
+        return self._streams.number(generator, self._keys[owner])
+
     def _seed(self, generator: GlobalGenerator, owner: int) -> None:
-        number = self._streams.number(generator, self._keys[owner])
+        number = self._first_seed(generator, owner)
         generator.seed(number)
         if generator is TORCH and owner == self.host and self._family:
             torch = sys.modules["torch"]
@@ -232,25 +240,40 @@ class Surroundings:
         if event == "import" and not self._has_seen_torch and randomness.has_torch():
             self._has_seen_torch = True  # It is importing its own modules, so nobody has drawn yet.
             if self._family or owner != self.host:
-                TORCH.seed(self._streams.number(TORCH, self._keys[owner]))
+                TORCH.seed(self._first_seed(TORCH, owner))
         elif event in _SPAWNS and self._family:
             self._family.note_children()
             is_owners = threading.get_ident() == self._thread and owner not in (self.host, NOBODY)
             self._tag(owner, is_exact=is_owners)
 
     def save(self) -> dict[str, Any]:
-        """Those of the env that was entered, for a snapshot. It has a folder only if the env has moved."""
-        folder = _folder()
-        has_moved = folder != self._homes[self._cells[OWNER]]
+        """Those of the env that was entered, for a snapshot. It has a folder only if the env has moved.
+
+        An env may import torch late. So until it uses torch's generator, the seed stands for that.
+        """
+        owner, folder = int(self._cells[OWNER]), _folder()
         states = {generator.name: generator.get_state() for generator in randomness.loaded_generators()}
-        return {"generators": states, "folder": folder if has_moved else None}
+        saved = {"generators": states, "folder": folder if folder != self._homes[owner] else None}
+        seed = self._first_seed(TORCH, owner)
+        if TORCH.name not in states or states[TORCH.name] == TORCH.state_after_seeding(seed):
+            states.pop(TORCH.name, None)
+            return saved | {"torch_seed": seed}
+        return saved
 
     def restore(self, saved: dict[str, Any]) -> None:
+        owner = int(self._cells[OWNER])
         self._cells[ALERT] = 1
         if saved["folder"]:
             os.chdir(saved["folder"])
-        elif _folder() != (home := self._homes[self._cells[OWNER]]):
-            _go_to(home)
+        elif _folder() != self._homes[owner]:
+            _go_to(self._homes[owner])
+        if "torch_seed" in saved:
+            self._torch_seeds[owner] = saved["torch_seed"]
+            if randomness.has_torch():
+                TORCH.seed(saved["torch_seed"])
+        elif not randomness.has_torch() and TORCH.name in saved["generators"]:
+            with contextlib.suppress(ImportError):  # Then the env cannot draw from it either.
+                importlib.import_module("torch")
         for generator in randomness.loaded_generators():
             if generator.name in saved["generators"]:
                 generator.set_state(saved["generators"][generator.name])
