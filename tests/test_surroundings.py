@@ -271,11 +271,12 @@ def test_each_env_keeps_the_folder_that_it_moved_to(tmp_path, monkeypatch, worke
 
 
 @pytest.mark.parametrize("path", [contextlib.nullcontext, without_core], ids=["core", "python"])
-def test_after_an_interrupt_at_any_line_the_caller_has_its_own_generators_and_folder(tmp_path, path):
+def test_after_an_interrupt_at_any_line_the_caller_has_its_own_surroundings(tmp_path, monkeypatch, path):
     def surroundings():
         return Path.cwd(), [generator.get_state() for generator in randomness.loaded_generators()]
 
-    fns = [functools.partial(Walker, tmp_path), functools.partial(Walker, tmp_path, is_late=True)]
+    monkeypatch.chdir(tmp_path)
+    fns = [functools.partial(Walker, tmp_path / "own"), Scripted]
     with path(), vecrt.AsyncVectorEnv(fns, num_workers=0) as envs:
         before = surroundings()
         for line in itertools.count():
