@@ -161,6 +161,7 @@ needs_signals = pytest.mark.skipif(IS_WINDOWS, reason="Windows has no POSIX sign
 needs_linux = pytest.mark.skipif(not native.HAS_FUTEX, reason="it relies on Linux's own calls")
 slow = pytest.mark.slow
 extra = pytest.mark.extra
+long = pytest.mark.long
 modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
 
 

@@ -79,6 +79,9 @@ def make_pool(way):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not is_repeat(item)]
+    for item in items:
+        if item.get_closest_marker("long"):
+            item.add_marker("slow")
     mark_later_cases_as_extra(items)
 
 

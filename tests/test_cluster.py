@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from gymnasium.vector import AutoresetMode
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -23,7 +24,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 import vecrt
 from tests.acting import check_against_a_plain_loop
 from tests.agents import Visitors
-from tests.checks import assert_all_end, assert_matches_sync, assert_same, extra, interrupted, slow, tiers
+from tests.checks import (
+    assert_all_end,
+    assert_matches_sync,
+    assert_same,
+    extra,
+    interrupted,
+    long,
+    slow,
+    tiers,
+)
 from tests.conformance import Conformance
 from tests.envs import FAULTS, SPACES, Counter, Sampler, counters, fault
 from tests.games import Knockout
@@ -73,16 +83,28 @@ class TestDirect(Conformance):
         return building(RayPool, self.way, num_actors=2, direct=self.direct)
 
 
+@long
 class TestRayCalls(TestDirect):
     direct = False
 
 
+@long
 class TestThreads(TestDirect):
     way = "threads"
 
 
+@long
 class TestAsyncEnvs(TestDirect):
     way = "async"
+
+
+@extra
+@pytest.mark.parametrize(("way", "direct"), [("turns", False), ("threads", True), ("async", True)])
+def test_the_other_ways_equal_sync_and_rebuild_an_env(way, direct):
+    """Two tests of each of the three long suites above."""
+    make = building(RayVectorEnv, way, num_actors=2, direct=direct)
+    Conformance().test_equals_sync(make, "all", AutoresetMode.SAME_STEP)
+    Conformance().test_an_env_that_raises_is_rebuilt_alone(make)
 
 
 @extra

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from benchmarks.returns import TASKS
-from tests.checks import extra, slow
+from tests.checks import extra, long, slow
 from tests.envs import MIXED
 from vecrt import learning
 from vecrt.learning.runs.folder import RunFolder
@@ -32,7 +32,7 @@ def score(folder, name, steps, episodes=32, seed=0, **hyperparameters):
         pytest.param("minigrid", 14_000, 16, 0.5, {}, marks=slow),
         pytest.param("shortest-path", 3000, 100, -4, {"epochs": 4}, marks=slow),
         # At random, -1200.
-        pytest.param("sac-pendulum", 8000, 32, -400, {"hidden_sizes": [64, 64]}, marks=slow),
+        pytest.param("sac-pendulum", 8000, 32, -400, {"hidden_sizes": [64, 64]}, marks=long),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -40,7 +40,7 @@ def test_a_task_is_learned(tmp_path, name, steps, episodes, least, hyperparamete
     assert score(tmp_path, name, steps, episodes, **hyperparameters) > least
 
 
-@slow
+@long
 def test_hopper_hops(tmp_path):
     """Standing still gets 165, and a lunge 300.
 
