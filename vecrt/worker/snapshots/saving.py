@@ -13,6 +13,7 @@ from types import CellType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator
 
 from vecrt.batching import pickling, readings
 from vecrt.batching.pickling import Recipe
@@ -67,7 +68,7 @@ class Saver(pickling.Pickler):
             self._stand_ins[id(vars(layer))] = Recipe(vars, (layer,))
         for module in ("math", "numpy"):  # A list finds NaN only by identity.
             self._stand_ins[id(sys.modules[module].nan)] = Recipe(pkgutil.resolve_name, (f"{module}:nan",))
-        self._global_bits = bits = np.random.get_bit_generator()
+        self._global_bits = bits = get_bit_generator()
         self._stand_ins[id(bits)] = Recipe(randomness.global_bit_generator, (type(bits).__name__,))
         if torch := sys.modules.get("torch"):
             self._stand_ins[id(torch.default_generator)] = Recipe(
