@@ -120,6 +120,43 @@ def test_a_seed_in_worker_init_decides_the_envs_streams():
     assert_same(run(), first)
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_worker_init_may_repeat_the_callers_seed(workers):
+    torch = pytest.importorskip("torch")
+
+    def run(workers):
+        seed_caller(5)
+        torch.rand(3)
+        fns = [lambda: Legacy(seeds=False)] * 2
+        return draws(vecrt.AsyncVectorEnv(fns, num_workers=workers, worker_init=lambda _: seed_caller(5)))
+
+    assert_same(run(workers), run(1))
+
+
+@pytest.mark.extra
+def test_a_worker_init_that_imports_torch_and_builds_a_network_leaves_the_envs_streams_alone(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import numpy as np, vecrt
+        from tests.envs import Scripted
+        def draw():
+            import torch
+            return {"draw": torch.rand(1).item()}
+        def build_network(worker):
+            import torch
+            torch.nn.Linear(3, 3)
+        def run(**options):
+            np.random.seed(0)
+            with vecrt.AsyncVectorEnv([lambda: Scripted(info=draw)] * 2, **options) as envs:
+                envs.reset()
+                return envs.step([0, 0])[4]["draw"].tolist()
+        expected = run(num_workers=1)
+        assert run(num_workers=2, worker_init=build_network) == expected
+        assert run(num_workers=0, worker_init=build_network) == expected
+    """
+    assert run_script(tmp_path, source) == ""
+
+
 def test_a_rebuilt_env_gets_new_streams_and_its_neighbour_keeps_its_own():
     class Drawing(Counter):
         def step(self, action):

@@ -72,6 +72,10 @@ class GlobalGenerator:
         """Drawing a number instead would change what the caller draws later."""
         return int.from_bytes(hashlib.sha256(pickle.dumps(self.get_state())).digest())
 
+    def seed_sign(self) -> int:
+        """A number that another seed changes. A draw changes it too, unless the library keeps its seed."""
+        return self.digest()
+
 
 class NumPyGenerator(GlobalGenerator):
     name = "numpy"
@@ -188,6 +192,9 @@ class TorchGenerator(GlobalGenerator):
 
     def seed(self, number: int) -> None:
         sys.modules["torch"].default_generator.manual_seed(number)
+
+    def seed_sign(self) -> int:
+        return sys.modules["torch"].default_generator.initial_seed()
 
     @staticmethod
     @functools.lru_cache(64)

@@ -72,6 +72,7 @@ class Surroundings:
         self._without_memory: list[GlobalGenerator] = []
         self._keys: list[tuple[int, ...]] = [()] * (len(span) + 1)  # Of each owner's streams.
         self._torch_seeds: dict[int, int] = {}  # From restored snapshots, in place of the owners' streams.
+        self._seed_signs: dict[GlobalGenerator, int] = {}  # From before the prologue could seed them.
         self._settings: list[_Settings] = []
         self._thread = threading.get_ident()
         self._has_seen_torch = randomness.has_torch()
@@ -87,11 +88,8 @@ class Surroundings:
             for generator in randomness.loaded_generators():
                 self._seed(generator, self.host)
         if prologue := load_prologue():
-            before = {generator: generator.digest() for generator in randomness.loaded_generators()}
-            prologue()
-            after = {generator: generator.digest() for generator in randomness.loaded_generators()}
-            changed = {each.name: digest for each, digest in after.items() if digest != before.get(each)}
-            self._streams = Streams(self._streams.entropy | changed)
+            seeded = self._find_seeded_by(prologue)
+            self._streams = Streams(self._streams.entropy | {each.name: each.digest() for each in seeded})
         self._usual = self._read_settings()._replace(spare_normal=None)
         self._settings = [self._usual] * (self.host + 1)
         self._adopt_generators()
@@ -105,6 +103,21 @@ class Surroundings:
             get_bit_generator,
             self._usual.bit_generator,
         )
+
+    def _find_seeded_by(self, prologue: Callable[[], Any]) -> list[GlobalGenerator]:
+        """Run it, and return the generators that it may have seeded."""
+        marked = randomness.loaded_generators()
+        for generator in marked:
+            randomness.note_seeding(generator)
+            generator.mark()
+            self._seed_signs[generator] = generator.seed_sign()
+        prologue()
+        seeded = []
+        for generator in randomness.loaded_generators():
+            has_lost_mark = generator in marked and not generator.is_marked()
+            if has_lost_mark or generator.seed_sign() != self._seed_signs.get(generator):
+                seeded.append(generator)
+        return seeded
 
     def begin_env(self, index: int, generation: int) -> None:
         """Enter the surroundings of an env that is about to be built. `generation` counts its restarts."""
@@ -241,6 +254,7 @@ class Surroundings:
             self._has_seen_torch = True  # It is importing its own modules, so nobody has drawn yet.
             if self._family or owner != self.host:
                 TORCH.seed(self._first_seed(TORCH, owner))
+            self._seed_signs[TORCH] = TORCH.seed_sign()
         elif event in _SPAWNS and self._family:
             self._family.note_children()
             is_owners = threading.get_ident() == self._thread and owner not in (self.host, NOBODY)
