@@ -111,7 +111,7 @@ class NumPyGenerator(GlobalGenerator):
         other = np.random.RandomState(bits)
         other.standard_normal()
         _, words, position, _, normal = other.get_state()
-        expected = words.tobytes() + struct.pack("i", position)
+        expected = struct.pack(f"{_WORDS}Ii", *words, position)
         if _memory(bits.ctypes.state_address, _TWISTER_BYTES).tobytes() != expected:
             return -1
         memory = _object_memory(other).tobytes()
